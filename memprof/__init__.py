@@ -1,0 +1,39 @@
+"""A live GPU memory profiler and leak detector for PyTorch training.
+
+Only the names in `__all__` are public. Each is imported on first use, so that
+`import memprof` loads neither torch nor a training framework.
+"""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# In a checkout, this folder shadows the installed package, which alone has the callbacks.
+__path__ = pkgutil.extend_path(__path__, __name__)
+__version__ = "0.1.0"
+__all__ = ["MemProfCallback", "MemProfLightningCallback", "load", "plan", "profile"]
+
+_HOMES = {
+    "MemProfCallback": "memprof.callbacks.trainer",
+    "MemProfLightningCallback": "memprof.callbacks.lightning",
+    "load": "memprof._run",
+    "plan": "memprof.planning",
+    "profile": "memprof._profile",
+}
+
+if TYPE_CHECKING:
+    from memprof._profile import profile
+    from memprof._run import load
+    from memprof.callbacks.lightning import MemProfLightningCallback
+    from memprof.callbacks.trainer import MemProfCallback
+    from memprof.planning import plan
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'memprof' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

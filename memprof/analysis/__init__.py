@@ -1,0 +1,1 @@
+"""Recordings to findings. Each kind of finding has its own file of plain functions."""

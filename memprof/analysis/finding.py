@@ -1,0 +1,64 @@
+"""A verdict about a run."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from memprof.recording.schema import Site
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+KINDS = (
+    "leak",
+    "eval_spike",
+    "eval_residue",
+    "cycle_garbage",
+    "batch_spike",
+    "host_leak",
+    "fragmentation",
+    "imbalance",
+    "oom",
+)
+
+
+@dataclass(kw_only=True)
+class Finding:
+    kind: str
+    severity: Severity
+    cause: str
+    summary: str
+    fix: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    device: str | None = None
+    phase: str | None = None
+    step: int | None = None
+    bytes: int | None = None
+    bytes_per_step: int | None = None
+    period: int | None = None
+    steps_left: int | None = None
+    sites: list[Site] = field(default_factory=list)
+    holder: str | None = None
+    # Internal, for reports: a remark beside the holder, further (label, text) lines, and the
+    # first and last row of the evidence.
+    _holder_note: str | None = field(default=None, repr=False)
+    _details: list[tuple[str, str]] = field(default_factory=list, repr=False)
+    _rows: tuple[int, int] | None = field(default=None, repr=False)
+
+    @property
+    def rank(self) -> int | None:
+        return min(self.ranks, default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        sites = [dict(vars(site)) for site in self.sites]
+        return {**public, "rank": self.rank, "ranks": list(self.ranks), "sites": sites}
+
+
+def identity(finding: Finding) -> tuple[object, ...]:
+    """What makes two findings the same one: on two ranks, at two times or in two runs."""
+    if finding.holder:
+        return finding.kind, finding.holder
+    return finding.kind, finding.cause, finding.phase
+
+
+def in_order(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda f: (SEVERITIES.index(f.severity), -(f.bytes or 0)))

@@ -1,0 +1,55 @@
+"""The `memprof` command. Each command's file has `configure(parser)` and `execute(args)`.
+
+Command files import heavy modules only inside `execute`, so that `--help` is instant.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+
+from memprof import __version__
+from memprof.errors import InputError
+
+COMMANDS = {
+    "demo": "profile a small built-in run that has a real leak and a real eval spike",
+    "run": "profile an unchanged program",
+    "report": "report on a finished, crashed or running run",
+}
+BAD_INPUT = 2
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="memprof",
+        description="Find what fills PyTorch's memory, what leaks, and what to change.",
+        epilog="example:\n  memprof run train.py --epochs 3",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"memprof {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, job in COMMANDS.items():
+        module = importlib.import_module(f"memprof.cli.{name}")
+        command = commands.add_parser(
+            name,
+            help=job,
+            description=f"{job[0].upper()}{job[1:]}.",
+            epilog=f"example:\n  {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.configure(command)
+        command.set_defaults(execute=module.execute)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        return args.execute(args)
+    except InputError as error:
+        print(f"memprof: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except BrokenPipeError:  # `memprof report DIR | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

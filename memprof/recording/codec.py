@@ -1,0 +1,94 @@
+"""Schema objects to lines and back. Decoding checks every type, so analysis can trust them."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from typing import Any, TypeVar
+
+from memprof.recording.schema import EVENTS, SLOT_BYTES, Event, Header, Slot
+
+T = TypeVar("T")
+
+LARGEST_NUMBER = 2**56  # sums of a hundred still fit in 64 bits
+_TYPE_NAMES = {cls: name for name, cls in EVENTS.items()}
+
+
+def encode_row(row: list[int]) -> bytes:
+    return f"[{','.join(map(str, row))}]\n".encode()
+
+
+def encode_event(event: Event) -> bytes:
+    return _line({"type": _TYPE_NAMES[type(event)], **_stored(event)})
+
+
+def encode_header(header: Header) -> bytes:
+    return _line(vars(header))
+
+
+def encode_slot(slot: Slot) -> bytes:
+    """A line of exactly SLOT_BYTES. Written by hand, since it is made at every phase boundary."""
+    text = f'{{"type":"now","time":{slot.time:.3f},"step":{slot.step}'
+    for key in ("rss", "host_used", "allocated", "reserved"):
+        if (value := getattr(slot, key)) is not None:
+            text += f',"{key}":{value}'
+    return f'{text},"phase":{_short_string(slot.phase)}}}'.encode().ljust(SLOT_BYTES - 1) + b"\n"
+
+
+def decode(cls: type[T], data: Any) -> T:
+    """Build `cls` from parsed JSON. Raises TypeError where the data does not fit."""
+    if not isinstance(data, dict):
+        raise TypeError(f"expected an object for {cls.__name__}")
+    hints = _hints(cls)  # type: ignore[arg-type]
+    return cls(**{key: _checked(hints[key], value) for key, value in data.items() if key in hints})
+
+
+@functools.lru_cache(maxsize=256)
+def _short_string(text: str) -> str:
+    while len(quoted := json.dumps(text)) > 64:
+        text = text[: min(len(text) - 1, 62)]
+    return quoted
+
+
+def _line(data: dict[str, Any]) -> bytes:
+    return json.dumps(data, separators=(",", ":"), default=_stored).encode() + b"\n"
+
+
+def _stored(record: Any) -> dict[str, Any]:
+    """The record's fields, less those that hold their default."""
+    return {
+        field.name: value
+        for field in dataclasses.fields(record)
+        if field.metadata.get("stored", True)
+        and (value := getattr(record, field.name)) != field.default
+    }
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def _checked(hint: Any, value: Any) -> Any:
+    if hint is Any:
+        return value
+    if hint is int or hint is float:
+        if type(value) in (int, hint) and abs(value) < LARGEST_NUMBER and math.isfinite(value):
+            return value
+    elif hint is str and type(value) is str:
+        return value.encode(errors="replace").decode()  # lone surrogates cannot be printed
+    elif hint is bool and type(value) is bool:
+        return value
+    elif dataclasses.is_dataclass(hint):
+        return decode(typing.cast(type, hint), value)
+    else:
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if origin in (types.UnionType, typing.Union):
+            return None if value is None else _checked(arguments[0], value)
+        if origin is list and type(value) is list:
+            return [_checked(arguments[0], item) for item in value]
+        if origin is dict and type(value) is dict:
+            return {_checked(str, k): _checked(arguments[1], v) for k, v in value.items()}
+    raise TypeError(f"expected {hint}")

@@ -1,0 +1,35 @@
+"""Whether the process behind a recording is still there."""
+
+import socket
+import time
+from typing import cast
+
+import psutil
+
+from memprof.recording.schema import End, Header, Slot, Status
+
+STALE_SECONDS = 120.0  # generous: clocks differ, and network filesystems cache
+
+
+def status_of(header: Header, slot: Slot | None, end: End | None) -> Status:
+    if end is not None:
+        known = end.status in ("finished", "oom", "error", "killed")
+        return cast(Status, end.status if known else "error")
+    if header.host == socket.gethostname():
+        return "running" if _is_alive(header) else "killed"
+    last_seen = slot.time if slot else header.started
+    return "running" if time.time() - last_seen < STALE_SECONDS else "killed"
+
+
+def _is_alive(header: Header) -> bool:
+    try:
+        process = psutil.Process(header.pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        # Process ids are reused.
+        started = header.process_started
+        return started is None or abs(process.create_time() - started) < 2
+    except psutil.AccessDenied:
+        return True
+    except (psutil.Error, ValueError, OverflowError):
+        return False

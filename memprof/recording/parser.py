@@ -1,0 +1,159 @@
+"""Lines to a Recording, a few at a time, so that a running job can be followed."""
+
+import dataclasses
+import json
+from array import array
+from pathlib import Path
+
+import numpy as np
+
+from memprof.recording import schema
+from memprof.recording.codec import LARGEST_NUMBER, decode
+from memprof.recording.liveness import status_of
+from memprof.recording.model import DeviceSeries, Ints, PhaseSeries, Recording
+
+_STEP_WIDTH = 1 + len(schema.STEP_COLUMNS)
+_ENTRY_WIDTH = 1 + len(schema.PHASE_COLUMNS)
+_FORWARD, _BACKWARD, _EVAL = map(schema.PHASES.index, ("forward", "backward", "eval"))
+_decode_json = json.JSONDecoder().decode
+
+
+class _Columns:
+    """One device's numbers, packed: a million steps take a quarter of a gigabyte."""
+
+    def __init__(self, device: schema.Device) -> None:
+        self.device = device
+        self.steps = array("q")
+        self.entries = array("q")
+        self.entry_rows = array("q")
+
+    def pad_to(self, steps: int, others: "list[_Columns]") -> None:
+        """Fill in the steps during which this device was not in use."""
+        have = len(self.steps) // _STEP_WIDTH
+        if have < steps:
+            fullest = max(others, key=lambda columns: len(columns.steps))
+            for at in range(have * _STEP_WIDTH, steps * _STEP_WIDTH, _STEP_WIDTH):
+                step, time_ms, _, _, rss = fullest.steps[at : at + 5]
+                self.steps.extend((step, time_ms, 0, 0, rss, 0, 0, 0))
+
+    def demote_steps(self) -> None:
+        """Book everything as having come before the first step; lone passes were evaluation."""
+        phases, rows = self.entries[::_ENTRY_WIDTH], self.entry_rows
+        trained = {row for row, phase in zip(rows, phases, strict=True) if phase == _BACKWARD}
+        for at, (row, phase) in enumerate(zip(rows, phases, strict=True)):
+            if phase == _FORWARD and row not in trained:
+                self.entries[at * _ENTRY_WIDTH] = _EVAL
+        self.entry_rows = array("q", [-1]) * len(rows)
+        self.steps = array("q")
+
+    def series(self, phase_names: dict[int, str]) -> DeviceSeries:
+        entries = np.frombuffer(self.entries, dtype=np.int64).reshape(-1, _ENTRY_WIDTH)
+        rows = np.frombuffer(self.entry_rows, dtype=np.int64)
+        phases = {}
+        for index, name in phase_names.items():
+            chosen = entries[:, 0] == index
+            if chosen.any():
+                columns = (_sane(entries[chosen, at]) for at in range(1, _ENTRY_WIDTH))
+                phases[name] = PhaseSeries(rows[chosen], *columns)
+        steps = np.frombuffer(self.steps, dtype=np.int64).reshape(-1, _STEP_WIDTH)
+        step, time_ms, floor, blocks, rss, freed, batch, retries = map(_sane, steps.T)
+        return DeviceSeries(
+            self.device, step, time_ms, floor, blocks, rss, freed, batch, retries, phases
+        )
+
+
+def _sane(column: Ints) -> Ints:
+    """A copy whose sums cannot overflow."""
+    return np.clip(column, -LARGEST_NUMBER, LARGEST_NUMBER)
+
+
+class Parser:
+    def __init__(self, header: schema.Header, path: Path | None = None) -> None:
+        self.header = header
+        self.slot: schema.Slot | None = None
+        self._path = path
+        self._steps = 0
+        self._columns: dict[int, _Columns] = {}
+        self._phase_names = dict(enumerate(schema.PHASES))
+        self._events: list[schema.Event] = []
+        self._settings: dict[str, object] = {}
+        self._end: schema.End | None = None
+        self._damaged = 0
+
+    def feed(self, line: bytes) -> None:
+        """Take one whole line after the header. A damaged line is counted and skipped."""
+        try:
+            record = _decode_json(line.decode())
+            if type(record) is list:
+                self._add_row(record)
+            elif record["type"] == "now":
+                self.slot = decode(schema.Slot, record)
+            elif record["type"] in schema.EVENTS:
+                self._add_event(decode(schema.EVENTS[record["type"]], record))
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            self._damaged += 1
+
+    def recording(self) -> Recording:
+        everything = list(self._columns.values())
+        for columns in everything:
+            columns.pad_to(self._steps, everything)
+        return Recording(
+            path=self._path,
+            header=self.header,
+            status=status_of(self.header, self.slot, self._end),
+            steps=self._steps,
+            devices=[columns.series(self._phase_names) for columns in everything],
+            events=list(self._events),
+            settings=dict(self._settings),
+            slot=self.slot,
+            end=self._end,
+            damaged_lines=self._damaged,
+        )
+
+    def _add_row(self, record: list[int]) -> None:
+        row = array("q", record)
+        kind, columns = row[0], self._columns[row[1]]
+        first_entry = 2 + _STEP_WIDTH if kind == schema.ROW_STEP else 3
+        entries, remainder = divmod(len(row) - first_entry, _ENTRY_WIDTH)
+        if remainder or entries < 0:
+            raise ValueError("a row of the wrong length")
+        if kind == schema.ROW_STEP:
+            have = len(columns.steps) // _STEP_WIDTH
+            if have == self._steps:
+                self._steps += 1
+            elif have < self._steps - 1:
+                columns.pad_to(self._steps - 1, list(self._columns.values()))
+            columns.steps.extend(row[2:first_entry])
+        columns.entries.extend(row[first_entry:])
+        columns.entry_rows.extend([self._steps - (kind != schema.ROW_UNFINISHED)] * entries)
+        self._end = None
+
+    def _add_event(self, event: schema.Event) -> None:
+        event.row = self._steps
+        # A Trainer's evaluate() after train() carries on in the same recording.
+        self._end = event if isinstance(event, schema.End) else None
+        if isinstance(event, schema.Device):
+            self._columns.setdefault(event.index, _Columns(event)).device = event
+        elif isinstance(event, schema.PhaseName):
+            self._phase_names.setdefault(event.index, event.name)
+        elif isinstance(event, schema.Settings):
+            self._settings.update(event.values)
+        elif isinstance(event, schema.Identity):
+            self.header = dataclasses.replace(
+                self.header, rank=event.rank, world_size=event.world_size
+            )
+        elif isinstance(event, schema.NotSteps):
+            self._forget_steps()
+        else:
+            self._events.append(event)
+
+    def _forget_steps(self) -> None:
+        for columns in self._columns.values():
+            columns.demote_steps()
+        self._steps = 0
+        about_steps = (schema.Look, schema.Batch, schema.Modules, schema.Composition)
+        self._events = [
+            dataclasses.replace(event, row=0, step=0)
+            for event in self._events
+            if not isinstance(event, about_steps)
+        ]

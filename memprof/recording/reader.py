@@ -1,0 +1,67 @@
+"""Reads one recording file: finished, cut short or still being written."""
+
+import json
+from pathlib import Path
+from typing import BinaryIO
+
+from memprof.errors import InputError
+from memprof.recording.codec import decode
+from memprof.recording.model import Recording
+from memprof.recording.parser import Parser
+from memprof.recording.schema import FORMAT, MAGIC, Header
+
+LONGEST_LINE = 4 * 2**20
+
+
+class Reader:
+    """Each `read()` parses only what was appended since the last."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as file:
+            self._parser = Parser(_read_header(file, path), path)
+            self._slot_offset = self._offset = file.tell()
+
+    @property
+    def header(self) -> Header:
+        return self._parser.header
+
+    def read(self) -> Recording:
+        with self._open() as file:
+            if self._offset > self._slot_offset:
+                file.seek(self._slot_offset)
+                self._parser.feed(file.readline(LONGEST_LINE))
+            file.seek(self._offset)
+            while (line := file.readline(LONGEST_LINE)).endswith(b"\n"):
+                self._parser.feed(line)
+                self._offset += len(line)
+            # A crashed filesystem can leave a long tail of zeros.
+            if len(line) == LONGEST_LINE and not line.endswith(b"\0"):
+                raise InputError(f"{self.path} has a line over the limit of 4 MiB")
+        return self._parser.recording()
+
+    def _open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def _read_header(file: BinaryIO, path: Path) -> Header:
+    line = file.readline(LONGEST_LINE).removeprefix(b"\xef\xbb\xbf")
+    if not line:
+        raise InputError(f"{path} is empty")
+    if not line.startswith(MAGIC):
+        raise InputError(
+            f"{path} is not a memprof recording; for a log or a snapshot, use `memprof explain`"
+        )
+    try:
+        data = json.loads(line)
+        if data["memprof"] <= FORMAT:
+            return decode(Header, data)
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"{path} has a damaged header") from None
+    raise InputError(
+        f"{path} is in format {data['memprof']}, and this memprof reads up to format {FORMAT}: "
+        "upgrade memprof"
+    )

@@ -1,0 +1,278 @@
+"""What a recording holds.
+
+A recording is JSON lines: a header, one fixed-width slot that is overwritten, then rows (arrays
+of integers) and events (objects). A field added here needs a default, so that older recordings
+still open; readers skip fields and events that they do not know.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+SUFFIX = ".memprof"
+MAGIC = b'{"memprof":'
+SLOT_BYTES = 256
+UNKNOWN = -1  # in rows; events use null
+
+PHASES = (
+    "setup",
+    "forward",
+    "backward",
+    "optimizer_init",
+    "optimizer_step",
+    "eval",
+    "log",
+    "save",
+    "other",
+)
+TRAINING_PHASES = ("forward", "backward", "optimizer_init", "optimizer_step")
+
+# A row is [kind, device, step], then STEP_COLUMNS if the kind is ROW_STEP, then any number of
+# [phase, *PHASE_COLUMNS].
+ROW_STEP, ROW_BETWEEN, ROW_UNFINISHED = 0, 1, 2
+STEP_COLUMNS = ("time_ms", "floor", "blocks", "rss", "gc_freed", "batch_elements", "retries")
+PHASE_COLUMNS = ("peak_allocated", "end_allocated", "peak_reserved", "end_reserved", "net")
+
+Status = Literal["running", "finished", "oom", "error", "killed"]
+Shapes = dict[str, list[int]]
+
+
+@dataclass
+class Header:
+    memprof: int
+    host: str
+    pid: int
+    started: float
+    process_started: float | None = None
+    rank: int = 0
+    world_size: int = 1
+    run_id: str | None = None
+    argv: list[str] = field(default_factory=list)
+    cwd: str = ""
+
+
+@dataclass
+class Slot:
+    """Where the process was when it last wrote: all that a killed run leaves of its last step."""
+
+    time: float
+    step: int
+    phase: str
+    rss: int | None = None
+    host_used: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+
+
+@dataclass
+class Site:
+    """A line of the user's code, or of a library where no frame is the user's."""
+
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+    library: str | None = None  # the library frame that the line led to, as "path:line in name"
+
+
+@dataclass(kw_only=True)
+class Event:
+    step: int = 0  # the last finished step, as the framework numbers it
+    time: float = 0.0
+    row: int = field(default=0, metadata={"stored": False})  # steps read before this event
+
+
+@dataclass
+class Device(Event):
+    """Declares a device index before rows use it. A later one for the same index replaces it."""
+
+    index: int
+    name: str
+    model: str | None = None
+    capacity: int | None = None
+
+
+@dataclass
+class PhaseName(Event):
+    """Declares the index of a phase that the user named."""
+
+    index: int
+    name: str
+
+
+@dataclass
+class Identity(Event):
+    """A rank that became known only after the header was written."""
+
+    rank: int
+    world_size: int
+
+
+@dataclass
+class Settings(Event):
+    values: dict[str, Any]
+
+
+@dataclass
+class Notice(Event):
+    """Something that memprof could not measure."""
+
+    text: str
+
+
+@dataclass
+class NotSteps(Event):
+    """An optimizer stepped, so the passes counted as steps so far came before training."""
+
+
+@dataclass
+class HostSample(Event):
+    rss: int
+    used: int | None = None  # by the container or the machine, without reclaimable cache
+    limit: int | None = None
+    oom_kills: int | None = None
+
+
+@dataclass
+class DriverSample(Event):
+    """What nvidia-smi would show, beside the allocator's counters at the same moment."""
+
+    device: int
+    total: int
+    used: int
+    own: int | None
+    allocated: int
+    reserved: int
+
+
+@dataclass
+class Composition(Event):
+    """What filled one device at a peak."""
+
+    device: int
+    phase: str
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    other: int
+
+    @property
+    def total(self) -> int:
+        state = self.parameters + self.gradients + self.optimizer_state
+        return state + self.activations + self.other
+
+
+@dataclass
+class ModuleUse:
+    """One module, or its repeats folded together. Figures include the module's children."""
+
+    name: str
+    kind: str
+    copies: int
+    parameters: int
+    activations: int  # still allocated when its forward returned
+    peak: int | None  # highest rise during one call
+
+
+@dataclass
+class Modules(Event):
+    device: int
+    modules: list[ModuleUse]
+
+
+@dataclass
+class Batch(Event):
+    """The inputs of the first step, and of steps whose peak stood out."""
+
+    shapes: Shapes
+    sites: list[Site] = field(default_factory=list)
+
+
+@dataclass
+class Holder:
+    """The tensors that one path, such as `report.history[*]`, keeps alive."""
+
+    path: str
+    scope: str  # the function or module in which the path starts
+    bytes: int
+    tensors: int
+    nodes: int = 0  # autograd nodes
+    was: list[int] | None = None  # [bytes, tensors, nodes] at the look before it was first listed
+    traits: list[str] = field(default_factory=list)
+    fill: float | None = None  # share of its bound that a bounded container has used
+    sites: list[Site] = field(default_factory=list)
+    phase: str | None = None
+
+
+@dataclass
+class Look(Event):
+    """A census at the end of a step. It lists the holders that have changed since the first."""
+
+    device: int
+    holders: list[Holder]
+    complete: bool = True
+
+
+@dataclass
+class Cycle(Event):
+    """Tensors found in a reference cycle that nothing else refers to."""
+
+    device: int
+    holder: Holder
+
+
+@dataclass
+class Evaluation(Event):
+    device: int
+    batches: int
+    start_allocated: int
+    end_allocated: int
+    peak_allocated: int | None = None
+    batch_peak: int | None = None  # highest rise within one batch's pass
+    piled: int = 0  # growth from the first batch's start to the last one's
+    start_reserved: int | None = None
+    end_reserved: int | None = None
+    gradients_on: bool = False
+    shapes: Shapes = field(default_factory=dict)
+    sites: list[Site] = field(default_factory=list)
+    holder: Holder | None = None
+    entry: str | None = None  # "evaluate" or "predict", under Trainer
+
+
+@dataclass
+class Forecast(Event):
+    """The expected peak of an evaluation that has not finished."""
+
+    device: int
+    peak_allocated: int
+    piled: int
+    examples: int
+    batches_seen: int = 0
+
+
+@dataclass
+class End(Event):
+    status: str
+    error: str | None = None
+    phase: str | None = None
+
+
+EVENTS: dict[str, type[Event]] = {
+    "device": Device,
+    "phase": PhaseName,
+    "identity": Identity,
+    "settings": Settings,
+    "notice": Notice,
+    "not_steps": NotSteps,
+    "host": HostSample,
+    "driver": DriverSample,
+    "composition": Composition,
+    "modules": Modules,
+    "batch": Batch,
+    "look": Look,
+    "cycle": Cycle,
+    "evaluation": Evaluation,
+    "forecast": Forecast,
+    "end": End,
+}

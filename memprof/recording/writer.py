@@ -1,0 +1,166 @@
+"""Appends to a recording without ever holding up, or raising into, the training loop."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from memprof.recording.codec import encode_header, encode_slot
+from memprof.recording.schema import SUFFIX, Header, Slot
+
+SLOW_WRITE_SECONDS = 0.002
+SLOW_WRITES_TOLERATED = 3
+BACKLOG_BYTES = 16 * 2**20
+CLOSE_TIMEOUT_SECONDS = 30.0
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    while data:
+        if hasattr(os, "pwrite"):
+            written = os.pwrite(descriptor, data, offset)
+        else:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            written = os.write(descriptor, data)
+        data, offset = data[written:], offset + written
+
+
+class Writer:
+    """Writes are unbuffered, so they survive SIGKILL, until the filesystem proves slow.
+
+    What cannot be written yet (a slow or full disk) waits in a bounded backlog, which `tend()`
+    works off from a background thread.
+    """
+
+    def __init__(self, folder: Path, header: Header, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._file_lock = threading.RLock()
+        self._backlog: deque[bytes] = deque()
+        self._queued = self._written = 0
+        self._slot: bytes | None = None
+        self._slow_writes = 0
+        self._deferred = self._warned = False
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path, descriptor = _create(folder, header)
+        self._descriptor: int | None = descriptor
+        first_line = encode_header(header)
+        opening = first_line + encode_slot(Slot(header.started, 0, "setup"))
+        self._slot_offset, self._size = len(first_line), len(opening)
+        try:
+            _write_at(descriptor, opening, 0)
+        except OSError:
+            os.close(descriptor)
+            self.path.unlink()
+            raise
+
+    def append(self, lines: bytes) -> None:
+        if self._queued - self._written > BACKLOG_BYTES:
+            self._trouble("the disk has not kept up, so some steps are missing")
+            return
+        self._queued += len(lines)
+        self._backlog.append(lines)
+        self._write_unless_deferred()
+
+    def set_slot(self, slot: Slot) -> None:
+        self._slot = encode_slot(slot)
+        self._write_unless_deferred()
+
+    def tend(self) -> None:
+        """Work off the backlog, and bring back a file that was deleted."""
+        with self._file_lock:
+            if self._descriptor is None:
+                return
+            try:
+                if not self.path.exists():
+                    self._restore(self._descriptor)
+            except OSError as error:
+                self._trouble(error.strerror or str(error))
+            self._drain()
+
+    def close(self) -> None:
+        closing = threading.Thread(target=self._close, name="memprof-close", daemon=True)
+        try:
+            closing.start()
+        except RuntimeError:  # no new threads during interpreter shutdown
+            self._close()
+        else:
+            closing.join(CLOSE_TIMEOUT_SECONDS)
+
+    def reopen(self) -> None:
+        self._descriptor = os.open(self.path, os.O_RDWR | getattr(os, "O_BINARY", 0))
+
+    def _close(self) -> None:
+        with self._file_lock:
+            self.tend()
+            if self._descriptor is not None:
+                with contextlib.suppress(OSError):
+                    os.close(self._descriptor)
+                self._descriptor = None
+
+    def _write_unless_deferred(self) -> None:
+        if self._deferred or not self._file_lock.acquire(blocking=False):
+            return
+        try:
+            started = time.perf_counter()
+            self._drain()
+            took = time.perf_counter() - started
+        finally:
+            self._file_lock.release()
+        # One slow write is a busy machine; several in a row are a slow filesystem.
+        self._slow_writes = self._slow_writes + 1 if took > SLOW_WRITE_SECONDS else 0
+        self._deferred |= self._slow_writes >= SLOW_WRITES_TOLERATED
+
+    def _drain(self) -> None:
+        if self._descriptor is None:
+            return
+        try:
+            if count := len(self._backlog):
+                data = b"".join([self._backlog.popleft() for _ in range(count)])
+                try:
+                    _write_at(self._descriptor, data, self._size)
+                except BaseException:  # Ctrl-C too; the next try overwrites a torn line
+                    self._backlog.appendleft(data)
+                    raise
+                self._size += len(data)
+                self._written += len(data)
+            slot, self._slot = self._slot, None
+            if slot is not None:
+                _write_at(self._descriptor, slot, self._slot_offset)
+        except OSError as error:
+            self._deferred = True
+            self._trouble(error.strerror or str(error))
+
+    def _restore(self, deleted: int) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            for offset in range(0, self._size, 2**20):
+                _write_at(descriptor, os.pread(deleted, 2**20, offset), offset)
+        except OSError:
+            os.close(descriptor)
+            self.path.unlink()
+            raise
+        self._descriptor = descriptor
+        os.close(deleted)
+
+    def _trouble(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self._warn(f"cannot write {self.path} ({cause}). Training goes on.")
+
+
+def _create(folder: Path, header: Header) -> tuple[Path, int]:
+    host = re.sub(r"[^\w.-]", "_", header.host)[:64]
+    started = time.strftime("%Y%m%d-%H%M%S", time.localtime(header.started))
+    stem = f"rank{header.rank}-{host}-{header.pid}-{started}"
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    path, attempt = folder / f"{stem}{SUFFIX}", 1
+    while True:
+        try:
+            return path, os.open(path, flags, 0o666)
+        except FileExistsError:
+            attempt += 1
+            path = folder / f"{stem}-{attempt}{SUFFIX}"
