@@ -1,0 +1,68 @@
+"""`memprof report`."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from memprof.errors import InputError
+
+if TYPE_CHECKING:
+    from memprof.analysis.verdict import Analysis
+
+EXAMPLE = "memprof report memprof-runs --html bug-report.html"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", metavar="DIR", type=Path, help="a folder of recordings, or one recording"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of the summary")
+    parser.add_argument(
+        "--html", metavar="FILE", type=Path, help="write the page here instead of DIR/report.html"
+    )
+    parser.add_argument(
+        "--trace", metavar="FILE", type=Path, help="write Chrome trace JSON, for Perfetto"
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    from memprof._run import read_run
+    from memprof.report.files import write_atomically
+
+    analysis = read_run(args.path)
+    if args.json:
+        print(json.dumps(analysis.to_dict(), indent=2), flush=True)
+    else:
+        from memprof.report.terminal import print_summary
+
+        print_summary(analysis, sys.stdout)
+    messages = sys.stderr if args.json else sys.stdout
+    if args.html:
+        from memprof.report.page import render_page
+
+        write_atomically(args.html, [render_page(analysis)])
+        print(f"Report: {args.html}", file=messages)
+    if args.trace:
+        from memprof.report.trace import trace_text
+
+        write_atomically(args.trace, trace_text(analysis))
+        print(f"Trace: {args.trace} (open it in Perfetto)", file=messages)
+    # The folder's report.html belongs to its newest run, which a named recording may not be.
+    if args.path.is_dir() and not (args.json or args.html or args.trace):
+        _refresh_report(analysis)
+    return 0
+
+
+def _refresh_report(analysis: "Analysis") -> None:
+    from memprof.report.files import REPORT_NAME, write_atomically
+    from memprof.report.page import render_page
+
+    report = (analysis.recordings[0].path or Path()).with_name(REPORT_NAME)
+    try:
+        write_atomically(report, [render_page(analysis)])
+    except InputError as error:
+        print(f"memprof: {error}. Use --html FILE to write it elsewhere.", file=sys.stderr)
+    else:
+        print(f"Report: {report}")

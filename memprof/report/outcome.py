@@ -1,0 +1,193 @@
+"""How a run went, in the words that every report opens with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from memprof.analysis.finding import SEVERITIES, Finding
+from memprof.analysis.summary import DeviceSummary
+from memprof.analysis.verdict import Analysis
+from memprof.recording.model import Recording
+from memprof.recording.schema import HostSample
+from memprof.report.text import name_ranks
+from memprof.units import count_of, format_size
+
+Tone = Literal["good", "neutral", "warning", "error"]
+
+STATUS_WORDS = {
+    "running": "running",
+    "finished": "finished",
+    "oom": "out of memory",
+    "error": "failed",
+    "killed": "killed",
+}
+FEW_STEPS = 10  # growth cannot be told from warm-up in fewer
+_FAILURES = {"oom": "ran out of memory", "error": "failed", "killed": "was killed"}
+
+
+@dataclass
+class Headline:
+    tone: Tone
+    title: str
+    detail: str = ""
+
+
+@dataclass
+class HostView:
+    """The highest host figures that one process saw."""
+
+    rss: int | None
+    used: int | None
+    limit: int | None
+
+
+def headline(analysis: Analysis) -> Headline:
+    """Only a run that finished, whole and measured, is called healthy."""
+    problems = [finding for finding in analysis.findings if finding.severity != "note"]
+    if failed := failed_first(analysis):
+        return _failure(analysis, failed)
+    running = analysis.status == "running"
+    if problems:
+        title = f"{count_of(len(problems), 'memory problem')} {'so far' if running else 'found'}"
+        tone: Tone = "error" if problems[0].severity == "error" else "warning"
+        return Headline(tone, title, "The run is still going." if running else "")
+    if running:
+        return Headline("neutral", "Still running, no memory problem so far")
+    if not any(device.phases for device in analysis.devices):
+        return Headline("neutral", "Nothing was measured", "No tensor memory was recorded.")
+    world_size = world_size_of(analysis)
+    if len(analysis.recordings) < world_size:
+        seen = f"{len(analysis.recordings)} of {world_size} ranks"
+        return Headline("neutral", f"No memory problem on the {seen} that left a recording")
+    if analysis.steps < FEW_STEPS:
+        steps = count_of(analysis.steps, "step")
+        return Headline("neutral", "No memory problem found", f"Too short to show a leak: {steps}.")
+    return Headline("good", "Healthy: no memory problem found")
+
+
+def failed_first(analysis: Analysis) -> Recording | None:
+    """An out-of-memory error outranks the failures that it causes on other ranks."""
+    failed = [recording for recording in analysis.recordings if recording.status in _FAILURES]
+    return min(failed, key=lambda r: (r.status != "oom", last_seen(r)), default=None)
+
+
+def world_size_of(analysis: Analysis) -> int:
+    return max(recording.header.world_size for recording in analysis.recordings)
+
+
+def last_seen(recording: Recording) -> float:
+    if recording.end and recording.end.time >= recording.header.started:
+        return recording.end.time
+    return max(recording.slot.time if recording.slot else 0.0, recording.header.started)
+
+
+def last_phase(recording: Recording) -> str | None:
+    if recording.end and recording.end.phase:
+        return recording.end.phase
+    return recording.slot.phase if recording.slot else None
+
+
+def last_step(recording: Recording) -> int | None:
+    """The last finished step, as the framework numbers it."""
+    return next((int(series.step[-1]) for series in recording.devices if len(series)), None)
+
+
+def position(recording: Recording) -> str:
+    """Such as `in backward, after step 41`."""
+    phase, step = last_phase(recording), last_step(recording)
+    when = "before any step finished" if step is None else f"after step {step:,}"
+    return f"in {phase}, {when}" if phase else when
+
+
+def host_view(recording: Recording) -> HostView:
+    samples = recording.all(HostSample)
+    rss: list[int | None] = [sample.rss for sample in samples]
+    rss += [int(series.rss.max()) for series in recording.devices if len(series)]
+    used = [sample.used for sample in samples]
+    if recording.slot:
+        rss.append(recording.slot.rss)
+        used.append(recording.slot.host_used)
+    return HostView(
+        rss=max((value for value in rss if value and value > 0), default=None),
+        used=max(filter(None, used), default=None),
+        limit=next((sample.limit for sample in reversed(samples) if sample.limit), None),
+    )
+
+
+def fullest_host(analysis: Analysis) -> tuple[Recording, HostView]:
+    views = [(recording, host_view(recording)) for recording in analysis.recordings]
+    return max(views, key=lambda v: ((v[1].used or 0) / (v[1].limit or 2**62), v[1].rss or 0))
+
+
+def fullest_device(analysis: Analysis) -> DeviceSummary | None:
+    return max(analysis.devices, key=highest_allocated, default=None)
+
+
+def highest_allocated(device: DeviceSummary) -> int:
+    """The peak, or where peaks are unknown the highest end of a phase."""
+    ends = (int(phase.end_allocated.max()) for phase in device.series.phases.values())
+    return device.peak_allocated or max(ends, default=0)
+
+
+def device_label(analysis: Analysis, device: DeviceSummary) -> str:
+    return f"rank {device.rank} {device.name}" if world_size_of(analysis) > 1 else device.name
+
+
+def finding_place(analysis: Analysis, finding: Finding) -> str | None:
+    """Where a finding applies, if the run has more than one place."""
+    if world_size_of(analysis) > 1 and finding.ranks:
+        one_each = len(analysis.devices) <= len(analysis.recordings)
+        device = "" if one_each or not finding.device else f", {finding.device}"
+        return name_ranks(finding.ranks) + device
+    return finding.device if len(analysis.devices) > 1 else None
+
+
+def tally(findings: list[Finding]) -> str:
+    """Such as `1 error, 2 notes`."""
+    counts = {s: sum(finding.severity == s for finding in findings) for s in SEVERITIES}
+    return ", ".join(count_of(count, severity) for severity, count in counts.items() if count)
+
+
+def duration(analysis: Analysis) -> float:
+    started = min(recording.header.started for recording in analysis.recordings)
+    return max(last_seen(recording) for recording in analysis.recordings) - started
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def share_of(size: int | None, whole: int | None) -> str:
+    """Such as `6.00 GiB of 24.0 GiB (25%)`."""
+    if size is None or not whole:
+        return format_size(size)
+    return f"{format_size(size)} of {format_size(whole)} ({size / whole:.0%})"
+
+
+def _failure(analysis: Analysis, failed: Recording) -> Headline:
+    who = f"Rank {failed.rank}" if world_size_of(analysis) > 1 else "The run"
+    details = []
+    if failed.end and failed.end.error and not any(f.kind == "oom" for f in analysis.findings):
+        details.append(failed.end.error.strip().partition("\n")[0][:300].rstrip(".") + ".")
+    if failed.status == "killed" and (slot := failed.slot):
+        figures = {
+            "allocated": slot.allocated and format_size(slot.allocated),
+            "reserved": slot.reserved and slot.reserved > 0 and format_size(slot.reserved),
+            "process RSS": slot.rss and format_size(slot.rss),
+            "host memory": slot.host_used and share_of(slot.host_used, host_view(failed).limit),
+        }
+        if known := [f"{name} {text}" for name, text in figures.items() if text]:
+            details.append(f"Last seen: {', '.join(known)}.")
+    others = []
+    for status, word in STATUS_WORDS.items():
+        if ranks := [r.rank for r in analysis.recordings if r.status == status and r is not failed]:
+            others.append(f"{name_ranks(ranks)} {word}")
+    if others:
+        details.append(f"Others: {'; '.join(others)}.")
+    title = f"{who} {_FAILURES[failed.status]} {position(failed)}"
+    return Headline("error", title, " ".join(details))

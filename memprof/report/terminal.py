@@ -1,0 +1,143 @@
+"""The summary that ends a run: the verdict, the findings, and the fullest device by phase."""
+
+import io
+from typing import TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from memprof.analysis.summary import DeviceSummary, PhaseSummary
+from memprof.analysis.verdict import Analysis
+from memprof.report import figures, outcome
+from memprof.report.console import (
+    PIPED_WIDTH,
+    STYLES,
+    bar,
+    finding_block,
+    finding_line,
+    indented,
+    labelled,
+    open_console,
+    plain,
+    show,
+)
+from memprof.report.text import printable
+from memprof.units import count_of, format_size
+
+FINDINGS_IN_FULL = 4
+FINDINGS_LISTED = 8
+PHASES_LISTED = 12
+NOTICES_LISTED = 4
+BAR_WIDTH = 16
+
+
+def render_text(analysis: Analysis) -> str:
+    buffer = io.StringIO()
+    console = Console(file=buffer, width=PIPED_WIDTH, color_system=None, force_jupyter=False)
+    show(console, _summary(analysis, console))
+    return buffer.getvalue().rstrip("\n")
+
+
+def print_summary(analysis: Analysis, file: TextIO) -> None:
+    console = open_console(file)
+    show(console, _summary(analysis, console))
+
+
+def phase_table(phases: dict[str, PhaseSummary], console: Console) -> RenderableType:
+    columns = figures.known_columns(phases)
+    columns.pop("end_reserved", None)
+    largest = sorted(phases, key=lambda name: -figures.height_of(phases[name]))[:PHASES_LISTED]
+    highest = max(map(figures.height_of, phases.values()), default=0) or 1
+    table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="dim")
+    table.add_column("phase", no_wrap=True)
+    for title in columns.values():
+        table.add_column(title, justify="right")
+    width = BAR_WIDTH if console.width >= 80 else 0
+    for name in figures.in_step_order(name for name in phases if name in largest):
+        height = figures.height_of(phases[name])
+        table.add_row(
+            plain(printable(name, 24), "bold" if height == highest else ""),
+            *(format_size(getattr(phases[name], key)) for key in columns),
+            Text.assemble((bar(height / highest, width, console.options.ascii_only), "blue")),
+        )
+    return indented(table)
+
+
+def _summary(analysis: Analysis, console: Console) -> RenderableType:
+    verdict = outcome.headline(analysis)
+    title = plain(verdict.title + ".", f"bold {STYLES[verdict.tone]}")
+    parts: list[RenderableType] = [
+        Text.assemble(("memprof: ", "bold"), title, plain(f" ({_extent(analysis)})", "dim"))
+    ]
+    if verdict.detail:
+        parts.append(indented(plain(verdict.detail)))
+    parts += _findings(analysis)
+    device = outcome.fullest_device(analysis)
+    if device and device.phases:
+        parts += [Text(), _device_line(analysis, device), phase_table(device.phases, console)]
+    if rows := _closing_rows(analysis, device):
+        parts.append(labelled(rows))
+    return Group(*parts)
+
+
+def _extent(analysis: Analysis) -> str:
+    facts = [count_of(analysis.steps, "step"), outcome.format_duration(outcome.duration(analysis))]
+    if len(analysis.recordings) > 1:
+        facts.append(count_of(len(analysis.recordings), "rank"))
+    return ", ".join(facts)
+
+
+def _findings(analysis: Analysis) -> list[RenderableType]:
+    root = analysis.recordings[0].header.cwd
+    parts: list[RenderableType] = []
+    after_block = True
+    for at, finding in enumerate(analysis.findings[:FINDINGS_LISTED]):
+        place = outcome.finding_place(analysis, finding)
+        if after_block:
+            parts.append(Text())
+        after_block = at < FINDINGS_IN_FULL and finding.severity != "note"
+        parts.append(
+            finding_block(finding, root, place) if after_block else finding_line(finding, place)
+        )
+    if rest := analysis.findings[FINDINGS_LISTED:]:
+        parts.append(plain(f"The report has more: {outcome.tally(rest)}.", "dim"))
+    return parts
+
+
+def _device_line(analysis: Analysis, device: DeviceSummary) -> Text:
+    name = outcome.device_label(analysis, device)
+    if len(analysis.devices) > 1:
+        name += f", the fullest of {len(analysis.devices)} devices"
+    if device.peak_allocated is None:
+        return Text.assemble(plain(name, "bold"), ": peaks are unknown")
+    text = f": peak {format_size(device.peak_allocated)} in {device.peak_phase}"
+    if device.peak_reserved is not None:
+        text += f", reserved {outcome.share_of(device.peak_reserved, device.capacity)}"
+    return Text.assemble(plain(name, "bold"), plain(text))
+
+
+def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tuple[str, str]]:
+    rows = []
+    if device and (filled := device.composition):
+        parts = _listed(figures.composition_parts(filled), ", ")
+        rows.append((f"in {printable(filled.phase, 20)}", parts))
+    if device and device.driver:
+        parts = _listed(figures.driver_parts(device.driver), " + ")
+        rows.append(("nvidia-smi", f"{format_size(device.driver.used)} = {parts}"))
+    if len(analysis.devices) > 1:
+        emptiest = min(analysis.devices, key=outcome.highest_allocated)
+        size = format_size(outcome.highest_allocated(emptiest))
+        rows.append(("lowest peak", f"{size} on {outcome.device_label(analysis, emptiest)}"))
+    _, host = outcome.fullest_host(analysis)
+    if host.rss:
+        used = f"; in use {outcome.share_of(host.used, host.limit)}" if host.used else ""
+        rows.append(("host", f"process RSS {format_size(host.rss)}{used}"))
+    rows += [("notice", notice) for notice in analysis.notices[:NOTICES_LISTED]]
+    if (more := len(analysis.notices) - NOTICES_LISTED) > 0:
+        rows.append(("", f"and {more} more in the report"))
+    return rows
+
+
+def _listed(parts: list[figures.Part], separator: str) -> str:
+    return separator.join(f"{p.label} {format_size(p.bytes)}" for p in parts if p.bytes) or "empty"

@@ -1,0 +1,74 @@
+"""A device's figures by step: in full for tables, and thinned for charts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memprof.analysis.summary import DeviceSummary
+from memprof.recording.model import DeviceSeries, Ints
+from memprof.recording.schema import UNKNOWN
+from memprof.report.figures import in_step_order
+
+Floats = NDArray[np.float64]
+
+
+@dataclass
+class Thinned:
+    """A column in buckets of neighbouring steps. Where a whole bucket is unknown, it is NaN."""
+
+    rows: Floats  # the middle of each bucket
+    low: Floats
+    high: Floats
+
+
+def step_table(devices: list[DeviceSummary]) -> dict[str, list[Any]]:
+    phases = in_step_order(dict.fromkeys(name for d in devices for name in d.phases))
+    names = ["rank", "device", "step", "seconds", "allocated", "peak_allocated", "peak_reserved"]
+    names += ["rss", *(f"{phase}_peak" for phase in phases)]
+    table: dict[str, list[Any]] = {name: [] for name in names}
+    for device in devices:
+        series = device.series
+        columns: list[list[Any]] = [
+            [device.rank] * len(series),
+            [device.name] * len(series),
+            series.step.tolist(),
+            (series.time_ms / 1000).tolist(),
+            _or_none(series.floor),
+            _or_none(series.per_step("peak_allocated")),
+            _or_none(series.per_step("peak_reserved")),
+            _or_none(series.rss),
+            *(_or_none(series.per_step("peak_allocated", (phase,))) for phase in phases),
+        ]
+        for name, column in zip(names, columns, strict=True):
+            table[name] += column
+    return table
+
+
+def highest_by_step(series: DeviceSeries, phases: tuple[str, ...] | None = None) -> Ints:
+    """Peaks, or where they are unknown the highest end of a phase."""
+    peaks = series.per_step("peak_allocated", phases)
+    return np.where(peaks == UNKNOWN, series.per_step("end_allocated", phases), peaks)
+
+
+def thin(column: Ints, buckets: int, first_row: int = 0) -> Thinned:
+    """Keeps each bucket's extremes, so that a spike of one step survives any length of run."""
+    if not len(column):
+        return Thinned(np.empty(0), np.empty(0), np.empty(0))
+    edges = bucket_edges(len(column), buckets)
+    values = np.where(column < 0, np.nan, column)
+    return Thinned(
+        rows=first_row + (edges[:-1] + edges[1:] - 1) / 2,
+        low=np.fmin.reduceat(values, edges[:-1]),
+        high=np.fmax.reduceat(values, edges[:-1]),
+    )
+
+
+def bucket_edges(length: int, buckets: int) -> Ints:
+    count = max(min(length, buckets), 1)
+    return np.arange(count + 1, dtype=np.int64) * length // count
+
+
+def _or_none(column: Ints) -> list[int | None]:
+    return [None if value < 0 else value for value in column.tolist()]
