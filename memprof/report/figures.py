@@ -41,6 +41,16 @@ def height_of(phase: PhaseSummary) -> int:
     return phase.peak_allocated or phase.end_allocated or 0
 
 
+def highest_phase(phases: dict[str, PhaseSummary]) -> str | None:
+    return max(phases, key=lambda name: height_of(phases[name]), default=None)
+
+
+def largest_phases(phases: dict[str, PhaseSummary], limit: int) -> list[str]:
+    """The names of the highest phases, in the order of a step."""
+    largest = set(sorted(phases, key=lambda name: -height_of(phases[name]))[:limit])
+    return in_step_order(name for name in phases if name in largest)
+
+
 def composition_parts(composition: Composition) -> list[Part]:
     return [
         Part("parameters", composition.parameters),
@@ -54,14 +64,23 @@ def composition_parts(composition: Composition) -> list[Part]:
 def driver_parts(driver: DriverView) -> list[Part]:
     """They add up to what nvidia-smi shows."""
     parts = [
-        Part("tensors", driver.tensors, "what memory_allocated() counts"),
+        Part("tensors", driver.tensors, "allocated at that moment"),
         Part("cache", driver.cache, "freed, and kept by PyTorch for reuse"),
     ]
     if driver.context is None or driver.other_processes is None:
         rest = max(driver.used - driver.tensors - driver.cache, 0)
-        return [*parts, Part("context and other processes", rest, "the driver hides the split")]
+        return [*parts, Part("context and others", rest, "the driver does not list this process")]
     return [
         *parts,
         Part("context", driver.context, "CUDA itself, kernels and NCCL"),
-        Part("other processes", driver.other_processes, "and the driver's own share"),
+        Part("others", driver.other_processes, "other processes, and the driver's own share"),
+    ]
+
+
+def host_parts(rss: int | None, used: int) -> list[Part]:
+    """RSS counts mapped files, which the host's figure leaves out, so it can be the larger."""
+    own = min(rss or 0, used)
+    return [
+        Part("this process", own, "its highest RSS"),
+        Part("everything else", used - own, "other ranks, data loader workers and programs"),
     ]

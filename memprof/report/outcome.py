@@ -118,8 +118,15 @@ def fullest_host(analysis: Analysis) -> tuple[Recording, HostView]:
     return max(views, key=lambda v: ((v[1].used or 0) / (v[1].limit or 2**62), v[1].rss or 0))
 
 
-def fullest_device(analysis: Analysis) -> DeviceSummary | None:
-    return max(analysis.devices, key=highest_allocated, default=None)
+def by_interest(analysis: Analysis) -> list[DeviceSummary]:
+    """The devices of the rank that failed first, then the fullest."""
+    failed = failed_first(analysis)
+    rank = failed.rank if failed else None
+    return sorted(analysis.devices, key=lambda d: (d.rank != rank, -highest_allocated(d)))
+
+
+def recording_of(analysis: Analysis, device: DeviceSummary) -> Recording:
+    return next(r for r in analysis.recordings if any(s is device.series for s in r.devices))
 
 
 def highest_allocated(device: DeviceSummary) -> int:
@@ -130,6 +137,16 @@ def highest_allocated(device: DeviceSummary) -> int:
 
 def device_label(analysis: Analysis, device: DeviceSummary) -> str:
     return f"rank {device.rank} {device.name}" if world_size_of(analysis) > 1 else device.name
+
+
+def device_caption(analysis: Analysis, device: DeviceSummary) -> str:
+    """The label, and why this one of many is shown."""
+    label = device_label(analysis, device)
+    if len(analysis.devices) == 1:
+        return label
+    if highest_allocated(device) == max(map(highest_allocated, analysis.devices)):
+        return f"{label}, the fullest of {len(analysis.devices)} devices"
+    return f"{label}, which failed first"
 
 
 def finding_place(analysis: Analysis, finding: Finding) -> str | None:

@@ -47,14 +47,13 @@ def print_summary(analysis: Analysis, file: TextIO) -> None:
 def phase_table(phases: dict[str, PhaseSummary], console: Console) -> RenderableType:
     columns = figures.known_columns(phases)
     columns.pop("end_reserved", None)
-    largest = sorted(phases, key=lambda name: -figures.height_of(phases[name]))[:PHASES_LISTED]
     highest = max(map(figures.height_of, phases.values()), default=0) or 1
     table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="dim")
     table.add_column("phase", no_wrap=True)
     for title in columns.values():
         table.add_column(title, justify="right")
     width = BAR_WIDTH if console.width >= 80 else 0
-    for name in figures.in_step_order(name for name in phases if name in largest):
+    for name in figures.largest_phases(phases, PHASES_LISTED):
         height = figures.height_of(phases[name])
         table.add_row(
             plain(printable(name, 24), "bold" if height == highest else ""),
@@ -73,7 +72,7 @@ def _summary(analysis: Analysis, console: Console) -> RenderableType:
     if verdict.detail:
         parts.append(indented(plain(verdict.detail)))
     parts += _findings(analysis)
-    device = outcome.fullest_device(analysis)
+    device = next(iter(outcome.by_interest(analysis)), None)
     if device and device.phases:
         parts += [Text(), _device_line(analysis, device), phase_table(device.phases, console)]
     if rows := _closing_rows(analysis, device):
@@ -106,9 +105,7 @@ def _findings(analysis: Analysis) -> list[RenderableType]:
 
 
 def _device_line(analysis: Analysis, device: DeviceSummary) -> Text:
-    name = outcome.device_label(analysis, device)
-    if len(analysis.devices) > 1:
-        name += f", the fullest of {len(analysis.devices)} devices"
+    name = outcome.device_caption(analysis, device)
     if device.peak_allocated is None:
         return Text.assemble(plain(name, "bold"), ": peaks are unknown")
     text = f": peak {format_size(device.peak_allocated)} in {device.peak_phase}"
@@ -119,12 +116,14 @@ def _device_line(analysis: Analysis, device: DeviceSummary) -> Text:
 
 def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tuple[str, str]]:
     rows = []
-    if device and (filled := device.composition):
-        parts = _listed(figures.composition_parts(filled), ", ")
-        rows.append((f"in {printable(filled.phase, 20)}", parts))
+    if device and (filled := device.composition) and filled.total > 0:
+        parts = sorted(figures.composition_parts(filled), key=lambda part: -part.bytes)
+        shares = [f"{p.label} {p.bytes / filled.total:.0%}" for p in parts if p.bytes > 0]
+        rows.append((f"in {printable(filled.phase, 20)}", ", ".join(shares)))
     if device and device.driver:
-        parts = _listed(figures.driver_parts(device.driver), " + ")
-        rows.append(("nvidia-smi", f"{format_size(device.driver.used)} = {parts}"))
+        parts = figures.driver_parts(device.driver)
+        terms = " + ".join(f"{format_size(p.bytes)} {p.label}" for p in parts if p.bytes)
+        rows.append(("nvidia-smi", f"{format_size(device.driver.used)} = {terms or 0}"))
     if len(analysis.devices) > 1:
         emptiest = min(analysis.devices, key=outcome.highest_allocated)
         size = format_size(outcome.highest_allocated(emptiest))
@@ -137,7 +136,3 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
     if (more := len(analysis.notices) - NOTICES_LISTED) > 0:
         rows.append(("", f"and {more} more in the report"))
     return rows
-
-
-def _listed(parts: list[figures.Part], separator: str) -> str:
-    return separator.join(f"{p.label} {format_size(p.bytes)}" for p in parts if p.bytes) or "empty"

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memprof.analysis.summary import DeviceSummary
-from memprof.recording.model import DeviceSeries, Ints
+from memprof.recording.model import DeviceSeries, Ints, PhaseSeries
 from memprof.recording.schema import UNKNOWN
 from memprof.report.figures import in_step_order
 
@@ -50,6 +50,31 @@ def highest_by_step(series: DeviceSeries, phases: tuple[str, ...] | None = None)
     """Peaks, or where they are unknown the highest end of a phase."""
     peaks = series.per_step("peak_allocated", phases)
     return np.where(peaks == UNKNOWN, series.per_step("end_allocated", phases), peaks)
+
+
+def entry_heights(phase: PhaseSeries) -> Ints:
+    return np.where(phase.peak_allocated < 0, phase.end_allocated, phase.peak_allocated)
+
+
+def evaluation_peaks(series: DeviceSeries, rows: range, limit: int) -> tuple[Ints, Ints]:
+    """The rows and peaks of the evaluations; past `limit`, the highest in each stretch of steps."""
+    phase = series.phases.get("eval")
+    if phase is None:
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    # Evaluations before the first step and after the last belong to a window that reaches them.
+    first, stop = rows.start - (rows.start == 0), rows.stop + (rows.stop == len(series))
+    heights = entry_heights(phase)
+    inside = (phase.rows >= first) & (phase.rows < stop) & (heights >= 0)
+    at, heights = phase.rows[inside], heights[inside]
+    groups = at if len(np.unique(at)) <= limit else (at - first) * limit // (stop - first)
+    order = np.lexsort((-heights, groups))
+    chosen = order[np.unique(groups[order], return_index=True)[1]]
+    return at[chosen], heights[chosen]
+
+
+def row_of_step(series: DeviceSeries, step: int) -> int:
+    """The last row with that number, else the nearest."""
+    return len(series) - 1 - int(np.abs(series.step[::-1] - step).argmin())
 
 
 def thin(column: Ints, buckets: int, first_row: int = 0) -> Thinned:

@@ -1,0 +1,109 @@
+"""Where on a run's timeline each finding lies, and which figures show it best."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.analysis.finding import Finding
+from memprof.analysis.summary import DeviceSummary
+from memprof.analysis.verdict import Analysis
+from memprof.recording.model import Ints
+from memprof.report import outcome
+from memprof.report.timeline import entry_heights, highest_by_step, row_of_step
+
+MARKED_FINDINGS = 9
+CONTEXT_STEPS = 10
+# Kinds that show as growth in a column, and what that column is. The others show in the peaks.
+_GROWTH = {
+    "leak": ("floor", "Memory held between steps"),
+    "eval_residue": ("floor", "Memory held between steps"),
+    "cycle_garbage": ("floor", "Memory held between steps"),
+    "host_leak": ("rss", "Process RSS"),
+}
+
+
+@dataclass
+class Evidence:
+    device: DeviceSummary
+    rows: range
+    growth: Ints | None  # a column to show as change; None for the timeline, zoomed
+    caption: str
+
+
+def evidence_of(analysis: Analysis, finding: Finding) -> Evidence | None:
+    devices = [d for d in analysis.devices if _concerns(finding, d) and len(d.series) > 1]
+    if finding._rows is None or not devices:
+        return None
+    # A finding on many ranks quotes the worst one's figures, so chart the worst.
+    shown = [_evidence_on(analysis, device, finding, *finding._rows) for device in devices]
+    return max(filter(None, shown), key=_strength, default=None)
+
+
+def marked_rows(analysis: Analysis, device: DeviceSummary) -> dict[int, int]:
+    """The row of each finding on this device, by the finding's number in the report."""
+    rows = {}
+    for number, finding in enumerate(analysis.findings[:MARKED_FINDINGS], 1):
+        if not _concerns(finding, device) or finding.severity == "note":
+            continue
+        if finding.kind == "oom":
+            rows[number] = len(device.series)
+        elif finding.step is not None:
+            first, last = finding._rows or (0, len(device.series))
+            rows[number] = min(max(row_of_step(device.series, finding.step), first), last)
+        elif finding._rows:
+            rows[number] = finding._rows[0]
+    return rows
+
+
+def level_at_failure(analysis: Analysis, device: DeviceSummary) -> int | None:
+    """The highest that the step which never finished was seen to reach."""
+    recording, series = outcome.recording_of(analysis, device), device.series
+    if recording.status in ("finished", "running") or not len(series):
+        return None
+    levels = [int(series.floor[-1])]
+    for phase in series.phases.values():
+        levels += entry_heights(phase)[phase.rows == len(series)].tolist()
+    if recording.slot and len(recording.devices) == 1:
+        levels.append(recording.slot.allocated or 0)
+    return max(levels)
+
+
+def _concerns(finding: Finding, device: DeviceSummary) -> bool:
+    if finding.ranks and device.rank not in finding.ranks:
+        return False
+    # Each rank has its own name for its device, and host memory belongs to all of them.
+    return (
+        len(finding.ranks) > 1
+        or finding.kind == "host_leak"
+        or finding.device in (None, device.name)
+    )
+
+
+def _evidence_on(
+    analysis: Analysis, device: DeviceSummary, finding: Finding, first: int, last: int
+) -> Evidence | None:
+    series = device.series
+    column, subject = _GROWTH.get(finding.kind, (None, "Memory"))
+    # Growth is measured from the first row, where an earlier warm-up must not swamp it.
+    context = 0 if column and last - first >= 2 else max(CONTEXT_STEPS, (last - first) // 10)
+    rows = range(
+        max(min(first - context, len(series) - 2), 0), min(last + context + 1, len(series))
+    )
+    if len(rows) < 2:
+        return None
+    if len(analysis.devices) > 1:
+        subject += f" on {outcome.device_label(analysis, device)}"
+    start, end = series.step_at(rows[0]), series.step_at(rows[-1])
+    if column is None:
+        return Evidence(device, rows, None, f"{subject}, steps {start:,} to {end:,}")
+    growth = getattr(series, column)
+    if growth[rows.start : rows.stop].max() < 0:
+        return None
+    return Evidence(device, rows, growth, f"{subject}: change since step {start:,}")
+
+
+def _strength(evidence: Evidence) -> int:
+    window = slice(evidence.rows.start, evidence.rows.stop)
+    if evidence.growth is None:
+        return int(highest_by_step(evidence.device.series)[window].max())
+    return int(np.ptp(evidence.growth[window]))

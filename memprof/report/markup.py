@@ -1,0 +1,37 @@
+"""Fills the templates. Whatever is not already markup is escaped and made printable."""
+
+import functools
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from memprof import __version__
+from memprof.report import figures
+from memprof.report.text import printable
+from memprof.units import count_of, format_size
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("memprof.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+    )
+    environment.globals.update(figures=figures, version=__version__)
+    environment.filters.update(size=format_size, count_of=count_of, short=printable, width=_width)
+    return environment
+
+
+def _width(size: int | None, whole: int | None) -> str:
+    """A CSS percentage."""
+    return f"{min(max((size or 0) / whole, 0), 1) if whole else 0:.1%}"
