@@ -15,6 +15,8 @@ COMMANDS = {
     "demo": "profile a small built-in run that has a real leak and a real eval spike",
     "run": "profile an unchanged program",
     "report": "report on a finished, crashed or running run",
+    "watch": "follow a running job in the terminal",
+    "compare": "show what changed between two runs",
 }
 BAD_INPUT = 2
 

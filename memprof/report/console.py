@@ -30,10 +30,10 @@ def open_console(file: TextIO) -> Console:
     return console
 
 
-def show(console: Console, renderable: RenderableType) -> None:
+def show(console: Console, renderable: RenderableType, wrap: bool = True) -> None:
     """Print without padding at the ends of lines, in whatever encoding the stream has."""
     with console.capture() as capture:
-        console.print(renderable)
+        console.print(renderable, soft_wrap=not wrap)
     text = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
     console.file.write(text.encode(console.encoding, "replace").decode(console.encoding))
     console.file.flush()

@@ -6,7 +6,6 @@ starts one, and they share nothing but the folder.
 
 import argparse
 import contextlib
-import hashlib
 import os
 import sys
 import time
@@ -15,49 +14,32 @@ from pathlib import Path
 
 from memprof.analysis.verdict import Analysis, analyze
 from memprof.errors import InputError
-from memprof.recording.model import Recording
-from memprof.recording.reader import Reader
-from memprof.recording.runs import find_run
 from memprof.report.files import REPORT_NAME, write_atomically
+from memprof.report.follow import Follower
 
 PEER_WAIT_SECONDS = 3.0
 LOCK_WAIT_SECONDS = 30.0
 POLL_SECONDS = 0.1
 
 
-class _RunFiles:
-    """The run that one recording belongs to. Ranks may join it; nothing is parsed twice."""
-
-    def __init__(self, recording: Path) -> None:
-        self._recording = recording
-        self._readers: dict[Path, Reader] = {}
-        self._analysis: tuple[str, Analysis] | None = None
-
-    def stamp(self) -> str:
-        """Changes whenever a file of the run grows or appears."""
-        sizes = [(reader.path.name, reader.path.stat().st_size) for reader in self._found()]
-        return hashlib.sha256(ascii(sizes).encode()).hexdigest()[:16]
-
-    def read(self) -> list[Recording]:
-        return [reader.read() for reader in self._found()]
+class _RunFiles(Follower):
+    _latest: tuple[str, Analysis] | None = None
 
     def analysis(self) -> tuple[str, Analysis]:
+        """With the stamp of the files that it was made from."""
         stamp = self.stamp()  # first, so that it never claims more than was read
-        if self._analysis is None or self._analysis[0] != stamp:
-            self._analysis = None  # a long run should not be in memory twice
-            self._analysis = stamp, analyze(self.read())
-        return self._analysis
+        if self._latest is None or self._latest[0] != stamp:
+            self._latest = None  # a long run should not be in memory twice
+            self._latest = stamp, analyze(self.read())
+        return self._latest
 
     def wait_for_peers(self) -> None:
         """Ranks finish moments apart, and the summary should not call the others running."""
         deadline = time.monotonic() + PEER_WAIT_SECONDS
-        while len(self._found()) > 1 and time.monotonic() < deadline:
+        while len(self.readers()) > 1 and time.monotonic() < deadline:
             if {recording.status for recording in self.read()} != {"finished", "running"}:
                 return
             time.sleep(POLL_SECONDS)
-
-    def _found(self) -> list[Reader]:
-        return [self._readers.setdefault(r.path, r) for r in find_run(self._recording)]
 
 
 def finish(recording: Path, print_it: bool) -> None:
