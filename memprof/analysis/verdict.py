@@ -1,19 +1,16 @@
 """Runs every detector over a run's recordings and gathers what reports need."""
 
-import dataclasses
-from collections.abc import Callable, Iterable
+import time
 from dataclasses import dataclass
 from typing import Any
 
+from memprof.analysis.detectors import findings_of
 from memprof.analysis.finding import Finding, identity, in_order
 from memprof.analysis.summary import DeviceSummary, summarize
-from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import FORMAT, Notice, Status
+from memprof.recording.model import Recording
+from memprof.recording.schema import FORMAT, Header, Notice, Status
 from memprof.units import count_of
 
-Detector = Callable[[Recording, DeviceSeries], Iterable[Finding]]
-
-DETECTORS: tuple[Detector, ...] = ()
 _WORST_FIRST: tuple[Status, ...] = ("oom", "running", "error", "killed", "finished")
 
 
@@ -49,15 +46,9 @@ def analyze(recordings: list[Recording]) -> Analysis:
     )
 
 
-def findings_of(recording: Recording) -> list[Finding]:
-    return [
-        dataclasses.replace(
-            finding, ranks=[recording.rank], device=finding.device or series.device.name
-        )
-        for series in recording.devices
-        for detect in DETECTORS
-        for finding in detect(recording, series)
-    ]
+def analyze_nothing(reason: str) -> Analysis:
+    empty = Recording(None, Header(FORMAT, "", 0, time.time()), "finished", 0, [], [Notice(reason)])
+    return analyze([empty])
 
 
 def _fold_ranks(findings: list[Finding]) -> list[Finding]:

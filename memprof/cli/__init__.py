@@ -29,6 +29,8 @@ def build_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"memprof {__version__}")
+    # `deepspeed --module memprof run ...` inserts this before the command.
+    parser.add_argument("--local_rank", dest="launcher_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, job in COMMANDS.items():
         module = importlib.import_module(f"memprof.cli.{name}")

@@ -42,7 +42,7 @@ class Writer:
         self._queued = self._written = 0
         self._slot: bytes | None = None
         self._slow_writes = 0
-        self._deferred = self._warned = False
+        self._deferred = self.has_warned = False
         folder.mkdir(parents=True, exist_ok=True)
         self.path, descriptor = _create(folder, header)
         self._descriptor: int | None = descriptor
@@ -147,8 +147,8 @@ class Writer:
         os.close(deleted)
 
     def _trouble(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self.has_warned:
+            self.has_warned = True
             self._warn(f"cannot write {self.path} ({cause}). Training goes on.")
 
 

@@ -1,0 +1,1 @@
+"""What the program is doing: phases, categories, modules, holders and failures."""

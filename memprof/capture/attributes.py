@@ -1,0 +1,47 @@
+"""An object's attributes, read without running its properties, `__getattr__` or `__hash__`."""
+
+import types
+import weakref
+from typing import Any
+
+_mro_of = type.__dict__["__mro__"].__get__
+class_vars = type.__dict__["__dict__"].__get__
+class_name = type.__dict__["__name__"].__get__
+_BUILT_IN_GETTERS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+
+# By the type's id: a weak reference to the type, and the classes in its order that declare
+# __dict__ or __slots__, as positions. Descriptors themselves would keep the type alive.
+_layouts: dict[int, tuple[Any, int | None, tuple[int, ...]]] = {}
+
+
+def _layout(kind: type) -> tuple[Any, int | None, tuple[int, ...]]:
+    key = id(kind)
+    if key not in _layouts:
+        namespaces = list(enumerate(map(class_vars, _mro_of(kind))))
+        with_dict = (at for at, v in namespaces if type(v.get("__dict__")) in _BUILT_IN_GETTERS)
+        with_slots = tuple(at for at, v in namespaces if v.get("__slots__"))
+        watcher = weakref.ref(kind, lambda _: _layouts.pop(key, None))
+        _layouts[key] = (watcher, next(with_dict, None), with_slots)
+    return _layouts[key]
+
+
+def instance_dict(value: Any) -> dict[Any, Any]:
+    kind = type(value)
+    position = _layout(kind)[1]
+    if position is None:
+        return {}
+    found = class_vars(_mro_of(kind)[position])["__dict__"].__get__(value)
+    return found if issubclass(type(found), dict) else {}
+
+
+def attributes_of(value: Any) -> list[tuple[str, Any]]:
+    found = [item for item in list(dict.items(instance_dict(value))) if type(item[0]) is str]
+    kind = type(value)
+    for position in _layout(kind)[2]:
+        for name, descriptor in class_vars(_mro_of(kind)[position]).items():
+            if type(descriptor) is types.MemberDescriptorType:
+                try:
+                    found.append((name, descriptor.__get__(value)))
+                except (AttributeError, TypeError):  # an empty slot
+                    continue
+    return found

@@ -1,0 +1,40 @@
+"""Bytes that the cyclic collector frees: tensors that reference counting alone would keep."""
+
+import contextlib
+import gc
+from collections import Counter
+
+from memprof import torch_private
+from memprof.capture.meter import Meter
+
+
+class GarbageWatch:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._before: dict[int, int] = {}
+        self._freed: Counter[int] = Counter()
+
+    def install(self) -> None:
+        gc.callbacks.append(self._on_collection)
+
+    def remove(self) -> None:
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(self._on_collection)
+
+    def take(self, device: int) -> int:
+        return self._freed.pop(device, 0)
+
+    @torch_private.never_compiled
+    def _on_collection(self, stage: str, info: dict[str, int]) -> None:
+        """Runs on any thread, at any moment, so it takes no lock and reports no error."""
+        compile_callback = torch_private.swap_compile_callback(None)
+        try:
+            if stage == "start":
+                self._before = {index: now.requested for index, now in self._meter.read().items()}
+            elif info["collected"]:
+                for index, now in self._meter.read().items():
+                    self._freed[index] += max(self._before.get(index, 0) - now.requested, 0)
+        except Exception:
+            self._before = {}
+        finally:
+            torch_private.swap_compile_callback(compile_callback)

@@ -1,0 +1,54 @@
+"""Keeps memprof's own errors out of the user's training."""
+
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Guard:
+    """Runs one part of the profiler, one call at a time, until its first error."""
+
+    def __init__(
+        self,
+        part: str,
+        report: Callable[[str], None],
+        swap_compile_callback: Callable[[Any], Any] = id,
+    ) -> None:
+        """Give `swap_compile_callback` where `run` can be reached from compiled code."""
+        self._swap_callback = swap_compile_callback
+        self.stopped = False
+        self._part = part
+        self._report = report
+        self._lock = threading.RLock()
+
+    def run(self, action: Callable[..., T], *args: Any) -> T | None:
+        if self.stopped:
+            return None
+        compile_callback = self._swap_callback(None)
+        try:
+            with self._lock:
+                return action(*args)
+        except Exception as error:
+            if _raised_by_signal_handler(error):
+                raise
+            self.stopped = True
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self._report(
+                f"{self._part} stopped after an internal error ({type(error).__name__}: {error}, "
+                f"at {Path(place.filename).name}:{place.lineno}). Training goes on."
+            )
+            return None
+        finally:
+            self._swap_callback(compile_callback)
+
+
+def _raised_by_signal_handler(error: Exception) -> bool:
+    """A handler runs wherever the main thread happens to be, and its exception is the user's."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,168 @@
+"""The patches on torch through which memprof sees model calls, backward and optimizers.
+
+`nn.Module.__call__` is wrapped because torch's own module hooks warn, raise or go silent under
+`torch.compile`, and end up in pickles and deep copies.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from memprof import torch_private
+from memprof.capture.attributes import instance_dict
+from memprof.capture.guard import Guard
+from memprof.capture.phases import PhaseMachine
+from memprof.capture.sampling import Sampler
+from memprof.patching import Patches
+from memprof.torch_private import never_compiled
+
+
+class Hooks:
+    def __init__(
+        self,
+        machine: PhaseMachine,
+        sampler: Sampler,
+        guard: Guard,
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self._machine = machine
+        self._sampler = sampler
+        self._guard = guard
+        self._on_error = on_error
+        self._patches = Patches()
+        # Not thread-local: CUDA's backward and DataParallel's replicas run on other threads.
+        self._inside = False
+        self._passing = False  # inside, with nothing to learn from nested calls
+        self._in_backward = False
+        self._thread: int | None = None  # the one that trains
+        self._stepping: tuple[int, int] | None = None  # an optimizer's id, and its state's size
+
+    def install(self) -> None:
+        self._patches.wrap(torch.nn.Module, "__call__", self._wrap_module_call)
+        for owner, name in torch_private.backward_entries():
+            self._patches.wrap(owner, name, self._wrap_backward)
+        before = register_optimizer_step_pre_hook(self._hook(self._optimizer_begins))
+        self._patches.on_undo(before.remove)
+        after = register_optimizer_step_post_hook(self._hook(self._optimizer_ends))
+        self._patches.on_undo(after.remove)
+
+    def remove(self) -> None:
+        self._patches.undo()
+
+    def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        run, sampler = self._guard.run, self._sampler
+
+        @never_compiled
+        def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self._passing or self._guard.stopped:
+                return original(module, *args, **kwargs)
+            if self._thread not in (None, threading.get_ident()):
+                return original(module, *args, **kwargs)
+            outermost, wants_end, sampled, output = not self._inside, False, False, None
+            try:
+                if outermost:
+                    self._inside = True
+                    wants_end = run(self._pass_begins, module, args, kwargs) or False
+                if not self._passing:
+                    sampled = run(sampler.module_begins, module, outermost) or False
+                output = original(module, *args, **kwargs)
+                return output
+            except Exception as error:
+                if outermost:
+                    run(self._on_error, error)
+                raise
+            finally:
+                if outermost:
+                    self._inside = self._passing = False
+                if sampled:
+                    run(sampler.module_ends, output)
+                if wants_end:
+                    run(self._machine.pass_ends)
+
+        return __call__
+
+    def _wrap_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        run = self._guard.run
+
+        @functools.wraps(original)
+        @never_compiled
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self._guard.stopped:
+                return original(*args, **kwargs)
+            in_a_model = self._inside and self._thread in (None, threading.get_ident())
+            if in_a_model or self._in_backward:
+                if self._in_backward and args:  # a reentrant checkpoint's own graph
+                    run(self._sampler.watch_gradients, args[0])
+                return original(*args, **kwargs)
+            try:
+                self._inside = self._passing = self._in_backward = True
+                self._thread = threading.get_ident()
+                run(self._backward_begins, args[0] if args else ())
+                return original(*args, **kwargs)
+            except Exception as error:
+                run(self._on_error, error)
+                raise
+            finally:
+                self._inside = self._passing = self._in_backward = False
+                run(self._backward_ends)
+
+        return backward
+
+    def _pass_begins(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        wants_end = self._machine.pass_begins(module, args, kwargs)
+        self._passing = not self._sampler.watches_modules
+        return wants_end
+
+    def _backward_begins(self, roots: Any) -> None:
+        self._machine.backward_begins()
+        self._sampler.backward_begins(roots)
+
+    def _backward_ends(self) -> None:
+        self._sampler.backward_ends()
+        self._machine.backward_ends()
+
+    def _hook(self, action: Callable[[Any], None]) -> Callable[..., None]:
+        @never_compiled
+        def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not is_compiling():
+                self._guard.run(action, optimizer)
+
+        return hook
+
+    def _optimizer_begins(self, optimizer: Any) -> None:
+        # A step that raised never told us that it ended, so ask the stack.
+        if self._stepping is not None and _steps_in_progress() > 1:
+            return
+        self._stepping = (id(optimizer), _state_size(optimizer))
+        self._machine.optimizer_begins(optimizer, has_state=self._stepping[1] > 0)
+
+    def _optimizer_ends(self, optimizer: Any) -> None:
+        if self._stepping is None or self._stepping[0] != id(optimizer) or _steps_in_progress() > 1:
+            return
+        size_before, self._stepping = self._stepping[1], None
+        self._machine.optimizer_ends(created_state=_state_size(optimizer) > size_before)
+
+
+def _state_size(optimizer: Any) -> int:
+    return sum(map(bool, instance_dict(optimizer).get("state", {}).values()))
+
+
+def _steps_in_progress() -> int:
+    """A subclass's `super().step()` and an optimizer that wraps another fire the hooks twice."""
+    count, frame = 0, sys._getframe().f_back
+    while frame is not None:
+        count += frame.f_code is _STEP_WRAPPER
+        frame = frame.f_back
+    return count
+
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__

@@ -1,0 +1,156 @@
+"""Reads every device in use, and cuts time into stretches with their own peaks."""
+
+import gc
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from memprof import torch_private
+from memprof.capture import tensors
+from memprof.capture.journal import Journal
+from memprof.recording.schema import UNKNOWN, Device
+from memprof.sources.cpu import CensusSource, CpuSource
+from memprof.sources.cuda import CudaDevices
+from memprof.sources.source import Reading, Source
+
+# By device index: the values of schema.PHASE_COLUMNS.
+Stretch = dict[int, list[int]]
+PEAK, END, PEAK_RESERVED, END_RESERVED, NET = range(5)
+
+
+def extend(earlier: Stretch, later: Stretch) -> None:
+    for device, values in later.items():
+        totals = earlier.get(device)
+        if totals is None:
+            earlier[device] = values.copy()
+        else:
+            totals[:] = (
+                max(totals[PEAK], values[PEAK]),
+                values[END],
+                max(totals[PEAK_RESERVED], values[PEAK_RESERVED]),
+                values[END_RESERVED],
+                totals[NET] + values[NET],
+            )
+
+
+class Meter:
+    def __init__(
+        self, journal: Journal, host_limit: int, census: Callable[[], tuple[int, int]]
+    ) -> None:
+        self.sources: dict[int, Source] = {}
+        self.latest: dict[int, Reading] = {}
+        self._journal = journal
+        self._host_limit = host_limit
+        self._census = census
+        self._cuda = CudaDevices()
+        self._cpu: CpuSource | CensusSource | None = None
+        self._declared: set[int] = set()
+        self._tracing = False
+        self._unmeasured = "unknown"
+        self.find_gpus()
+        # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
+        if not self.sources and not torch.backends.cuda.is_built():
+            self._start_cpu()
+
+    def find_gpus(self) -> None:
+        for source in self._cuda.new_sources():
+            self._add(source)
+
+    def model_runs_on(self, devices: set[str]) -> None:
+        """Called with the devices of each new model's parameters."""
+        self.find_gpus()
+        kinds = {name.partition(":")[0] for name in devices} - {"meta"}
+        has_gpu = any(source is not self._cpu for source in self.sources.values())
+        if unsupported := sorted(kinds - {"cpu", "cuda"}):
+            self._unmeasured = unsupported[0]
+            self._journal.notice(
+                f"Devices of type {unsupported[0]} are not supported, so their memory is not measured. "
+                "Steps and host memory are still recorded."
+            )
+        if unsupported or "cuda" in kinds:
+            self._stop_cpu()
+        elif "cpu" in kinds and self._cpu is None and (not has_gpu or not self._journal.rows):
+            self._start_cpu()
+
+    def adopt(self, found: Iterable[Any]) -> None:
+        """Count these tensors if they are on the CPU and the counter has missed them."""
+        if isinstance(self._cpu, CpuSource):
+            with torch_private.no_torch_function():
+                for tensor in found:
+                    for storage in tensors.storages_of(tensor):
+                        if storage.device.type == "cpu":
+                            self._cpu.adopt(storage)
+
+    def cut(self, ends_step: bool = False) -> Stretch:
+        if not self.sources or self._journal.rows < 2:
+            self.find_gpus()
+        stretch = {}
+        for index, source in self.sources.items():
+            now = source.cut()
+            if type(source) is CensusSource and (ends_step or self._journal.rows < 2):
+                now = source.count()
+            before = self.latest[index].requested
+            net = 0 if UNKNOWN in (before, now.requested) else now.requested - before
+            stretch[index] = [
+                now.peak_allocated,
+                now.allocated,
+                now.peak_reserved,
+                now.reserved,
+                net,
+            ]
+            self.latest[index] = now
+        return stretch
+
+    def read(self) -> dict[int, Reading]:
+        return {index: source.read() for index, source in list(self.sources.items())}
+
+    def declare(self, index: int) -> None:
+        """A device enters the recording with its first row; the CPU may be dropped before that."""
+        if index not in self._declared:
+            self._declared.add(index)
+            source = self.sources[index]
+            self._journal.event(Device(index, source.name, source.model, source.capacity))
+            if isinstance(source, CensusSource):
+                self._journal.notice(
+                    "The C counter is not available (it needs Linux, and a C compiler at install "
+                    "time), so CPU peaks and allocating lines are unknown. Live tensors are counted."
+                )
+
+    def declare_unmeasured(self) -> int:
+        index = self._journal.device_index(self._unmeasured)
+        if index not in self._declared:
+            self._declared.add(index)
+            self._journal.event(Device(index, self._unmeasured))
+        return index
+
+    def trace(self, on: bool) -> None:
+        if on != self._tracing:
+            self._tracing = on
+            for source in self.sources.values():
+                source.trace(on)
+
+    def close(self) -> None:
+        self._stop_cpu()
+        self._cuda.close()
+        self.sources = {}
+
+    def _add(self, source: Source) -> None:
+        index = self._journal.device_index(source.name)
+        self.latest[index] = source.read()
+        self.sources = {**self.sources, index: source}  # replaced whole: other threads read it
+        if self._tracing:
+            source.trace(True)
+
+    def _start_cpu(self) -> None:
+        self._cpu = CpuSource.start(self._host_limit) or CensusSource(
+            self._census, self._host_limit
+        )
+        self.adopt(filter(tensors.is_tensor, gc.get_objects()))
+        self._add(self._cpu)
+
+    def _stop_cpu(self) -> None:
+        if self._cpu is not None:
+            self.sources = {i: s for i, s in self.sources.items() if s is not self._cpu}
+            self._cpu.close()
+            self._cpu = None

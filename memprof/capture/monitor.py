@@ -1,0 +1,111 @@
+"""The background thread: a heartbeat, and samples of the host and the driver."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from memprof.capture.guard import Guard
+from memprof.capture.journal import Journal
+from memprof.recording.schema import DriverSample, HostSample, Slot
+from memprof.sources.host import Host
+from memprof.sources.nvml import Nvml
+from memprof.units import MIB
+
+if TYPE_CHECKING:  # these import torch, and the heartbeat starts before the program does
+    from memprof.capture.meter import Meter
+    from memprof.sources.cuda import CudaSource
+
+BEAT_SECONDS = 0.5
+DRIVER_SECONDS = 5.0
+_SMALLEST_CHANGE = 16 * MIB
+
+
+class Monitor:
+    def __init__(self, journal: Journal, host: Host, guard: Guard) -> None:
+        self.meter: Meter | None = None
+        self.on_beat: Callable[[], None] | None = None
+        self._journal = journal
+        self._host = host
+        self._guard = guard
+        self._slot = Slot(time.time(), journal.step, "setup")
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(
+            target=self._beat_until_stopped, name="memprof", daemon=True
+        )
+        self._nvml: Nvml | None = None
+        self._driver_read_at = 0.0
+        self._last_host: HostSample | None = None
+        self._host_written_at = 0.0
+        self._highest_host = 0
+        self._fullest: dict[int, int] = {}
+
+    def start(self) -> None:
+        self._guard.run(self._beat)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join(2 * BEAT_SECONDS)
+        if not self._thread.is_alive():
+            self._driver_read_at = self._host_written_at = 0.0
+            self._guard.run(self._sample)
+            if self._nvml is not None:
+                self._nvml.close()
+
+    def show(self, phase: str, allocated: int | None = None, reserved: int | None = None) -> None:
+        slot = self._slot
+        slot.time, slot.step, slot.phase = time.time(), self._journal.step, phase
+        slot.allocated, slot.reserved = allocated, reserved
+        self._journal.writer.set_slot(slot)
+
+    def driver_sample(self, index: int, source: "CudaSource") -> DriverSample | None:
+        if self._nvml is None:
+            self._nvml = Nvml()
+        driver = self._nvml.read(source.uuid)
+        if driver is None:
+            return None
+        now = source.read()
+        return DriverSample(index, *driver, now.allocated, now.reserved)
+
+    def _beat_until_stopped(self) -> None:
+        while not self._stopping.wait(BEAT_SECONDS):
+            self._guard.run(self._beat)
+            self._guard.run(self._journal.writer.tend)
+            if self.on_beat is not None:
+                self.on_beat()
+
+    def _beat(self) -> None:
+        self._sample()
+        self._slot.time = time.time()
+        self._journal.writer.set_slot(self._slot)
+
+    def _sample(self) -> None:
+        host = self._host.read()
+        self._slot.rss, self._slot.host_used = self._host.rss(), host.used
+        self._write_if_news(HostSample(self._slot.rss, *host))
+        if self.meter is not None and time.monotonic() - self._driver_read_at >= DRIVER_SECONDS:
+            for index, source in self.meter.sources.items():
+                if source.name.startswith("cuda"):
+                    self._driver_read_at = time.monotonic()
+                    self._write_if_fuller(self.driver_sample(index, cast("CudaSource", source)))
+
+    def _write_if_news(self, sample: HostSample) -> None:
+        """New highs at once, other changes once a minute: a week must not add up to much."""
+        last, level = self._last_host, sample.rss + (sample.used or 0)
+        step = max(_SMALLEST_CHANGE, level // 50)
+        if last is not None and last.oom_kills == sample.oom_kills:
+            has_moved = abs(level - last.rss - (last.used or 0)) > step
+            is_due = time.monotonic() - self._host_written_at > 60
+            if level < self._highest_host + step and not (has_moved and is_due):
+                return
+        self._last_host, self._host_written_at = dataclasses.replace(sample), time.monotonic()
+        self._highest_host = max(self._highest_host, level)
+        self._journal.sample(sample)
+
+    def _write_if_fuller(self, sample: DriverSample | None) -> None:
+        if sample is not None and sample.used > self._fullest.get(sample.device, 0):
+            self._fullest[sample.device] = sample.used + _SMALLEST_CHANGE
+            self._journal.sample(sample)

@@ -1,0 +1,229 @@
+"""Listens to the phase machine, and decides what goes into the recording."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from memprof import torch_private
+from memprof.capture import tensors
+from memprof.capture.composition import Composer
+from memprof.capture.garbage import GarbageWatch
+from memprof.capture.guard import Guard
+from memprof.capture.hooks import Hooks
+from memprof.capture.investigator import Investigator
+from memprof.capture.journal import Journal
+from memprof.capture.meter import END, END_RESERVED, PEAK, Meter, Stretch
+from memprof.capture.models import Models
+from memprof.capture.monitor import Monitor
+from memprof.capture.passes import Mode, Passes
+from memprof.capture.phases import Inputs, PhaseMachine, Totals
+from memprof.capture.rows import RowWriter
+from memprof.capture.sampling import Sampler
+from memprof.capture.stacks import calling_sites, current_stack
+from memprof.recording import schema
+from memprof.sources.host import Host
+from memprof.sources.source import Stack
+
+SAMPLED_STEPS = 2  # the first has no optimizer state yet
+MOST_SAMPLES = 8
+EVALUATIONS_IN_FULL = 8
+DEVICE_SEARCH_SECONDS = 1.0
+
+
+class Recorder:
+    """All of capture that needs torch, from when it is imported until the profiler stops."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        host: Host,
+        monitor: Monitor,
+        report_error: Callable[[str], None],
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self.guard = Guard("profiling", report_error, torch_private.swap_compile_callback)
+        self.models = Models()
+        self.meter = Meter(journal, host.limit, lambda: self.investigator.census())
+        self.machine = PhaseMachine(self.meter, self.models, self)
+        self.sampler = Sampler(self.machine, self.meter, self.models)
+        self.composer = Composer(journal, self.meter, self.models)
+        self.investigator: Investigator = Investigator(journal, self.meter, self.models)
+        self.looking = Guard("the search for leaks", report_error)
+        self._journal = journal
+        self._host = host
+        self._monitor = monitor
+        self._rows = RowWriter(journal, self.meter)
+        self._garbage = GarbageWatch(self.meter)
+        self._hooks = Hooks(self.machine, self.sampler, self.guard, on_error)
+        self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
+        self._searched_at = 0.0
+        self._elements = self._most_elements = self._largest_in_step = 0
+        self._inputs: schema.Shapes = {}
+        self._input_stack: Stack = ()
+        self._batch_peak = 0
+        self._evaluations: Counter[int] = Counter()
+        self._eval_peaks: dict[int, int] = {}
+        self._peaks_since_asked: dict[str, int] = {}
+
+    @property
+    def rows(self) -> int:
+        return self._journal.rows
+
+    def start(self) -> None:
+        torch_private.never_compiled(Guard.run)
+        self._monitor.meter = self.meter
+        self._garbage.install()
+        self._hooks.install()
+
+    def flush(self, failed: bool) -> None:
+        totals = self.machine.finish(failed)
+        self._rows.outside_steps(schema.ROW_UNFINISHED if failed else schema.ROW_BETWEEN, totals)
+
+    def stop(self) -> None:
+        self.guard.stopped = True
+        self._hooks.remove()
+        self._garbage.remove()
+        self.meter.close()
+
+    def framework_counts_from(self, step: int) -> None:
+        self.machine.training_begins()
+        self._journal.step = step
+
+    def record(self, event: schema.Event) -> None:
+        self._journal.event(event)
+
+    def take_peaks(self) -> dict[str, int]:
+        """Each phase's highest allocation on any device since the last call, for trackers."""
+        peaks, self._peaks_since_asked = self._peaks_since_asked, {}
+        return peaks
+
+    # The phase machine's listener
+
+    def phase_changed(self, phase: str) -> None:
+        readings = [self.meter.latest[device] for device in self.meter.sources]
+        fullest = max(readings, default=None)
+        if fullest is None or fullest.allocated < 0:
+            self._monitor.show(phase)
+        else:
+            reserved = fullest.reserved if fullest.reserved >= 0 else None
+            self._monitor.show(phase, fullest.allocated, reserved)
+        if self.sampler.active and phase.startswith("optimizer"):
+            self.composer.sample_before_update()
+        if self.investigator.is_tracing:
+            self.looking.run(self.investigator.phase_changed, phase)
+
+    def step_began(self) -> None:
+        if self._steps_to_sample and self._samples < MOST_SAMPLES:
+            self.sampler.begin(self.rows)
+
+    def pass_began(self, passes: Passes, module: Any, inputs: Inputs, elements: int) -> None:
+        if self.machine.phase == "eval":
+            self.looking.run(self.investigator.eval_batch_begins, passes)
+            return
+        if sum(passes.calls.values()) == 1:
+            self.composer.pass_began()
+            if self.sampler.in_first_micro_batches:
+                self.composer.sample_before_pass()
+        if elements > self._largest_in_step:
+            self._largest_in_step, self._inputs = elements, tensors.shapes_of(inputs)
+        if elements > self._most_elements or not self._input_stack:
+            self._most_elements, self._input_stack = elements, current_stack()
+
+    def passes_ended(self, passes: Passes, phase: str) -> None:
+        if phase != "eval":
+            self._elements += passes.elements
+            return
+        self.sampler.forget_eval()
+        start = {device: now.allocated for device, now in passes.start.items()}
+        self.composer.between_steps(phase, passes.stretch, start)
+        if passes.batches:
+            for device, values in passes.stretch.items():
+                self._write_evaluation(passes, device, values)
+            self.looking.run(self.investigator.evaluation_ended, passes)
+
+    def between_steps(self, totals: Totals) -> None:
+        self._rows.outside_steps(schema.ROW_BETWEEN, totals)
+        self._note_peaks(totals)
+        for phase in totals.keys() & {"log", "save"}:
+            self.composer.between_steps(phase, totals[phase], {})
+
+    def step_ended(self, totals: Totals, number: int | None) -> None:
+        journal = self._journal
+        journal.step = journal.step + 1 if number is None else number
+        rss = self._host.rss()
+        freed = {device: self._garbage.take(device) for device in self.meter.sources}
+        self._rows.step(totals, rss, freed, self._elements)
+        journal.rows += 1
+        self._note_peaks(totals)
+        self.composer.step_ended(totals, self.sampler.gradients_at_peak)
+        self._write_batch_if_notable(totals)
+        self._elements = self._largest_in_step = 0
+        self._end_sample(created_state="optimizer_init" in totals)
+        if time.monotonic() - self._searched_at > DEVICE_SEARCH_SECONDS:
+            self._searched_at = time.monotonic()
+            self.meter.find_gpus()
+        self.looking.run(self.investigator.step_ended, totals, rss, freed)
+
+    def passes_were_not_steps(self) -> None:
+        self._journal.event(schema.NotSteps())
+        self._journal.step = self._journal.rows = 0
+        self.meter.trace(False)
+        self.composer = Composer(self._journal, self.meter, self.models)
+        self.investigator = Investigator(self._journal, self.meter, self.models)
+        self._steps_to_sample, self._samples = SAMPLED_STEPS + 1, 0
+        self._batch_peak = self._most_elements = 0
+
+    # Events
+
+    def _end_sample(self, created_state: bool) -> None:
+        if self.sampler.active:
+            self._steps_to_sample -= 1
+            self._samples += 1
+            for modules in self.sampler.end():
+                self._journal.event(modules)
+        if created_state:
+            self._steps_to_sample = max(self._steps_to_sample, 1)
+
+    def _write_batch_if_notable(self, totals: Totals) -> None:
+        passes = (totals[phase] for phase in ("forward", "backward") if phase in totals)
+        peak = max((values[PEAK] for stretch in passes for values in stretch.values()), default=0)
+        if self.rows == 1 or peak > self._batch_peak * 1.02 > 0:
+            self._batch_peak = peak
+            self._journal.event(schema.Batch(self._inputs, calling_sites(self._input_stack)))
+
+    def _write_evaluation(self, passes: Passes, device: int, values: list[int]) -> None:
+        """Rows say when every evaluation ran. Details go in for the first few, and new peaks."""
+        self._evaluations[device] += 1
+        is_higher = values[PEAK] > self._eval_peaks.get(device, 0) * 1.02
+        if device not in passes.start or values[END] < 0:
+            return
+        if self._evaluations[device] > EVALUATIONS_IN_FULL and not is_higher:
+            return
+        self._eval_peaks[device] = max(self._eval_peaks.get(device, 0), values[PEAK])
+        start, has_reserve = passes.start[device], values[END_RESERVED] >= 0
+        self._journal.event(
+            schema.Evaluation(
+                device=device,
+                batches=passes.batches,
+                start_allocated=start.allocated,
+                end_allocated=values[END],
+                peak_allocated=values[PEAK] if values[PEAK] >= 0 else None,
+                batch_peak=passes.batch_peak.get(device),
+                piled=passes.piled.get(device, 0),
+                start_reserved=start.reserved if has_reserve else None,
+                end_reserved=values[END_RESERVED] if has_reserve else None,
+                gradients_on=passes.gradients_on and passes.mode is not Mode.TRAIN,
+                shapes=passes.shapes,
+                sites=calling_sites(passes.stack),
+                holder=passes.holders.get(device),
+                entry=passes.entry,
+            )
+        )
+
+    def _note_peaks(self, totals: dict[str, Stretch]) -> None:
+        peaks = self._peaks_since_asked
+        for phase, stretch in totals.items():
+            for values in stretch.values():
+                if values[PEAK] > peaks.get(phase, 0):
+                    peaks[phase] = values[PEAK]

@@ -1,0 +1,122 @@
+"""Python stacks, and the lines in them that a user would recognise."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections import Counter
+from collections.abc import Iterable
+
+import memprof
+from memprof.recording.redact import redact_text
+from memprof.recording.schema import Site
+from memprof.sources.source import Frame, Stack
+
+MOST_SITES = 5
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_EXAMPLES = os.path.join(os.path.dirname(memprof.__file__), "examples") + os.sep
+# Libraries by name too: they are often installed from a checkout.
+_FRAMEWORKS = ("torch", "transformers", "accelerate", "deepspeed", "lightning", "peft", "trl")
+
+
+@functools.cache
+def is_own(file: str) -> bool:
+    folders = [*memprof.__path__, *getattr(sys.modules.get("memprof.callbacks"), "__path__", [])]
+    return file.startswith(tuple(f + os.sep for f in folders)) and not file.startswith(_EXAMPLES)
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    if file.startswith((_EXAMPLES, "<ipython-input", "<stdin>", "<python-input")):
+        return True
+    if file == "<string>":
+        return sys.argv[:1] == ["-c"]
+    if not file.endswith((".py", ".ipynb")) and not os.path.isfile(file):
+        return False  # frozen, generated or C++
+    packages = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    libraries = tuple(os.path.dirname(package) + os.sep for package in packages if package)
+    return not (
+        is_own(file)
+        or _INSTALLED.search(file)
+        or "torchinductor_" in file
+        or file.startswith((_STANDARD_LIBRARY, _SCRIPTS, *libraries))
+    )
+
+
+def current_stack() -> Stack:
+    frames = []
+    frame = sys._getframe().f_back
+    while frame is not None:
+        code = frame.f_code
+        if not is_own(code.co_filename):
+            frames.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+        frame = frame.f_back
+    return tuple(reversed(frames))
+
+
+def without_own_frames(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if not is_own(frame[0]))
+
+
+def site_of(stack: Stack) -> Site | None:
+    """The innermost line of the user's, with the library frame that it led to."""
+    stack = without_own_frames(stack)
+    users = [at for at, frame in enumerate(stack) if is_users(frame[0])]
+    below = stack[users[-1] + 1 :] if users else stack
+    # torch's own layers allocate everything, so they say nothing about whose fault it is.
+    library = next((f for f in reversed(below) if _is_telling(f[0])), None)
+    if users:
+        return _site(stack[users[-1]], library)
+    return _site(library or stack[-1], None) if stack else None
+
+
+def calling_sites(stack: Stack) -> list[Site]:
+    site = site_of(stack)
+    return [site] if site else []
+
+
+def ranked_sites(blocks: Iterable[tuple[int, Stack]]) -> list[Site]:
+    """The lines behind some (size, stack) blocks, largest share first."""
+    by_stack: Counter[Stack] = Counter()
+    for size, stack in blocks:
+        by_stack[stack] += size
+    shares: Counter[tuple[str, int]] = Counter()
+    sites: dict[tuple[str, int], Site] = {}
+    for stack, size in by_stack.most_common(256):
+        if site := site_of(stack):
+            shares[site.file, site.line] += size
+            sites.setdefault((site.file, site.line), site)
+    least = sum(shares.values()) / 200
+    return [sites[key] for key, share in shares.most_common(MOST_SITES) if share >= least]
+
+
+def _short(file: str) -> str:
+    return _INSTALLED.split(file)[-1].removeprefix(_STANDARD_LIBRARY)
+
+
+def _is_telling(file: str) -> bool:
+    return file.endswith(".py") and not (
+        _short(file).startswith("torch" + os.sep) or _short(file) == "contextlib.py"
+    )
+
+
+def _site(frame: Frame, library: Frame | None) -> Site:
+    file, line, function = frame
+    return Site(
+        file=_notebook_cell(file) or file,
+        line=line,
+        function=function,
+        code=redact_text(linecache.getline(file, line).strip()[:400])[:160],
+        library=library and f"{_short(library[0])}:{library[1]} in {library[2]}",
+    )
+
+
+def _notebook_cell(file: str) -> str | None:
+    """`In[3]` for a cell, whose file name is a temporary one."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    number = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(file)
+    return None if number is None else f"In[{number}]"

@@ -1,0 +1,1 @@
+"""The runs behind `memprof demo`. memprof treats their lines as a user's."""

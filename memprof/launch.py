@@ -1,0 +1,78 @@
+"""`memprof run`'s way in: the profiler around a whole program, with the callbacks attached."""
+
+import importlib
+import os
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from memprof import profiler
+from memprof.imports import when_imported
+from memprof.program import Program, show_uncaught
+
+# The module whose import means that a framework is in use, and memprof's glue for it.
+FRAMEWORKS = {
+    "transformers.trainer": "memprof.callbacks.trainer",
+}
+
+
+@dataclass
+class Outcome:
+    status: int
+    recording: Path | None
+
+
+def run_profiled(program: Program, folder: str | None) -> Outcome:
+    program.prepare()
+    active = profiler.acquire(folder)
+    if active is not None:
+        attach_to_frameworks(active)
+    process, failure = os.getpid(), None
+    try:
+        program.execute()
+        _wait_for_threads()
+    except BaseException as error:
+        if os.getpid() != process:  # a fork of the program, on its way out
+            raise
+        failure = error
+    status = _exit_status(failure)
+    if active is not None:
+        active.release(failure)
+    if isinstance(failure, KeyboardInterrupt):
+        _die_of_interrupt()
+    return Outcome(status, active.path if active and os.getpid() == process else None)
+
+
+def attach_to_frameworks(active: profiler.Profiler) -> None:
+    for framework, glue in FRAMEWORKS.items():
+
+        def attach(module: object, glue: str = glue) -> None:
+            active.guard.run(
+                lambda: importlib.import_module(glue).attach_to_all(module, active.patches)
+            )
+
+        active.patches.on_undo(when_imported(framework, attach))
+
+
+def _wait_for_threads() -> None:
+    """Training may be on a thread that outlives the script. This is Python's own wait at exit."""
+    getattr(threading, "_shutdown", lambda: None)()
+
+
+def _exit_status(failure: BaseException | None) -> int:
+    if failure is None:
+        return 0
+    if not isinstance(failure, SystemExit):
+        show_uncaught(failure)
+        return 1
+    if failure.code is None or isinstance(failure.code, int):
+        return failure.code or 0
+    print(failure.code, file=sys.stderr)
+    return 1
+
+
+def _die_of_interrupt() -> None:
+    """Python ends by the signal after an uncaught Ctrl-C, so that the shell stops too."""
+    sys.excepthook = lambda *_: None  # already shown
+    raise KeyboardInterrupt

@@ -1,0 +1,240 @@
+"""Joins capture to a recording. A process has one profiler at a time, whichever way it came in."""
+
+import atexit
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from memprof import __version__
+from memprof.capture.guard import Guard
+from memprof.capture.journal import Journal
+from memprof.capture.launch_info import describe_process
+from memprof.capture.monitor import Monitor
+from memprof.imports import when_imported
+from memprof.messages import say, warn
+from memprof.patching import Patches
+from memprof.recording import schema
+from memprof.recording.runs import DEFAULT_FOLDER
+from memprof.recording.writer import Writer
+from memprof.sources.host import Host
+
+if TYPE_CHECKING:
+    from memprof.capture.recorder import Recorder
+
+REPORT_TIMEOUT_SECONDS = 300
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "lightning", "trl")
+
+_active: "Profiler | None" = None
+_lock = threading.RLock()
+
+
+def is_disabled() -> bool:
+    return os.environ.get("MEMPROF_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def acquire(
+    folder: str | os.PathLike[str] | None, earlier: "Profiler | None" = None
+) -> "Profiler | None":
+    """Join the running profiler, or start one: in `earlier`'s recording, if given.
+
+    Each call needs a `release`. None means that there will be no profiling.
+    """
+    global _active
+    if is_disabled():
+        return None
+    with _lock:
+        if _active is None:
+            try:
+                _active = Profiler(_journal_for(folder, earlier))
+                _active.start()
+            except Exception as error:
+                if _active is not None:
+                    _active.detach()
+                _active = None
+                warn(f"could not start ({type(error).__name__}: {error}). Training goes on.")
+                return None
+        _active.users += 1
+        return _active
+
+
+def _journal_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | None") -> Journal:
+    if earlier is not None and earlier.path.exists() and earlier.journal.header.pid == os.getpid():
+        earlier.journal.writer.reopen()
+        return earlier.journal
+    header = describe_process()
+    wanted = Path(DEFAULT_FOLDER if folder is None else folder).expanduser().absolute()
+    try:
+        writer = Writer(wanted, header, warn)
+    except OSError as error:
+        spare = Path(tempfile.mkdtemp(prefix="memprof-"))
+        writer = Writer(spare, header, warn)
+        warn(f"cannot write to {wanted} ({error.strerror}), so the recording goes to {spare}")
+    return Journal(writer, header)
+
+
+class Profiler:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.users = 0
+        self.recorder: Recorder | None = None  # None until torch is imported
+        self.failed = False
+        self.patches = Patches()
+        self.guard = Guard("profiling", self._report_error)
+        self.host = Host()
+        self.monitor = Monitor(journal, self.host, Guard("the heartbeat", self._report_error))
+        self._has_reported_error = False
+        self._running = False
+        self._last_error = (0, "")  # its id and phase: the exception itself holds tensors
+
+    @property
+    def path(self) -> Path:
+        return self.journal.writer.path
+
+    def start(self) -> None:
+        self._running = True
+        self.monitor.start()
+        self.patches.on_undo(when_imported("torch", lambda _: self.guard.run(self._attach)))
+        atexit.register(self._stop_at_exit)
+        self.patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
+
+    def tell(self, action: "Callable[[Recorder], Any]") -> Any:
+        """Run `action` on the recorder, if there is a working one. It cannot raise."""
+        recorder = self.recorder
+        return None if recorder is None else recorder.guard.run(action, recorder)
+
+    def add_settings(self, values: dict[str, Any]) -> None:
+        self.guard.run(self.journal.event, schema.Settings(values))
+
+    def release(self, error: BaseException | None = None) -> None:
+        """`error` is the exception that is leaving the profiled code, if any."""
+        global _active
+        with _lock:
+            if not self._running:
+                return
+            self.users -= 1
+            if self.users:
+                return
+            self._running, _active = False, None
+        self._stop(error)
+
+    def error_passed(self, error: BaseException) -> None:
+        """An exception is leaving a phase. The program may yet catch it."""
+        if self.recorder is not None and self._last_error[0] != id(error):
+            self._last_error = (id(error), self.recorder.machine.phase)
+
+    def detach(self) -> None:
+        """Undo every patch."""
+        self._running = False
+        self.patches.undo()
+        if self.recorder is not None:
+            self.recorder.stop()
+
+    def _attach(self) -> None:
+        from memprof.capture.recorder import Recorder
+
+        self.recorder = Recorder(
+            self.journal, self.host, self.monitor, self._report_error, self.error_passed
+        )
+        self.recorder.start()
+        self._write_versions()
+
+    def _write_versions(self) -> None:
+        loaded: dict[str, ModuleType | None] = {name: sys.modules.get(name) for name in _LIBRARIES}
+        versions = {name: str(vars(m).get("__version__")) for name, m in loaded.items() if m}
+        allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get(
+            "PYTORCH_ALLOC_CONF"
+        )
+        self.add_settings(
+            {
+                "python": platform.python_version(),
+                **versions,
+                "memprof": __version__,
+                **({"allocator_config": allocator} if allocator else {}),
+            }
+        )
+
+    def _stop(self, error: BaseException | None) -> None:
+        self.failed = _is_failure(error)
+        if error is not None:
+            self.error_passed(error)
+        try:
+            self.tell(lambda recorder: recorder.flush(self.failed))
+            self.monitor.stop()
+        finally:
+            closing = Guard("profiling", self._report_error)
+            closing.run(self.detach)
+        closing.run(self._write_versions)
+        end = schema.End("finished")
+        if self.failed:
+            end = schema.End("error", type(error).__name__, self._last_error[1] or "setup")
+        closing.run(self.journal.event, end)
+        closing.run(self.journal.writer.close)
+        closing.run(self._write_report)
+
+    def _stop_at_exit(self) -> None:
+        self.users = 1
+        is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+        self.release(None if is_interactive else getattr(sys, "last_value", None))
+
+    def _write_report(self) -> None:
+        """In a subprocess, so that a process short of memory never loads matplotlib."""
+        command = [sys.executable, "-m", "memprof.report.finish", str(self.path)]
+        if self.journal.header.rank == 0 or self.failed:
+            command.append("--print")
+        package_parent = str(Path(__file__).parent.parent)
+        environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
+        if "-packages" not in package_parent:  # a checkout that was never installed
+            paths = [package_parent, *filter(None, [os.environ.get("PYTHONPATH")])]
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        if sys.stderr is not None and sys.stderr.isatty() and "NO_COLOR" not in environment:
+            environment["FORCE_COLOR"] = "1"
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                env=environment,
+                cwd=self.path.parent,  # where no file of the user's can shadow a module
+                timeout=REPORT_TIMEOUT_SECONDS,
+            )
+            cause = done.stderr.strip().rpartition("\n")[2] if done.returncode else None
+            if done.stdout:
+                say(done.stdout.rstrip())
+        except (OSError, subprocess.TimeoutExpired) as error:
+            cause = str(error)
+        if cause is not None and not self.journal.writer.has_warned:
+            warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
+
+    def _report_error(self, text: str) -> None:
+        if not self._has_reported_error:
+            self._has_reported_error = True
+            warn(text)
+            self.journal.sample(schema.Notice(text[0].upper() + text[1:]))
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+def _forget_in_child() -> None:
+    """A forked DataLoader worker must not write to its parent's recording."""
+    global _active, _lock
+    profiler, _active, _lock = _active, None, threading.RLock()
+    if profiler is not None:
+        profiler.guard.stopped = True
+        profiler.detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,375 @@
+/* Counts the bytes of live CPU tensors.
+ *
+ * libc10 reaches its own alloc_cpu and free_cpu through import-table slots. install() points
+ * those slots here. Nothing is linked against torch, so one build serves every torch version.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <frameobject.h>
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define MAX_DEPTH 192
+#define MAX_STACKS 32768
+#define NO_STACK (-1)
+
+/* ---- Live blocks: open addressing, keyed by address ---- */
+
+typedef struct {
+    uintptr_t address; /* 0 marks an empty entry */
+    int64_t size;
+    int32_t stack;
+    int32_t adopted; /* reported by Python, not seen by alloc_cpu */
+} Block;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Block *table;
+static size_t capacity, count;
+static int64_t current, peak, allocations;
+static volatile int counting, tracing;
+
+static size_t home_of(uintptr_t address) {
+    return (size_t)((address * UINT64_C(0x9E3779B97F4A7C15)) >> 32) & (capacity - 1);
+}
+
+static Block *entry_for(uintptr_t address) {
+    size_t at = home_of(address);
+    while (table[at].address && table[at].address != address) at = (at + 1) & (capacity - 1);
+    return &table[at];
+}
+
+static int make_room(void) {
+    if (2 * (count + 1) <= capacity) return 1;
+    size_t old_capacity = capacity, new_capacity = capacity ? 2 * capacity : 1024;
+    Block *old = table, *fresh = calloc(new_capacity, sizeof(Block));
+    if (!fresh) return 0;
+    table = fresh;
+    capacity = new_capacity;
+    for (size_t at = 0; at < old_capacity; at++)
+        if (old[at].address) *entry_for(old[at].address) = old[at];
+    free(old);
+    return 1;
+}
+
+/* Closes the gap, so that later entries of the same probe run stay findable. */
+static void erase(Block *entry) {
+    size_t mask = capacity - 1, gap = (size_t)(entry - table);
+    current -= entry->size;
+    count--;
+    for (size_t at = (gap + 1) & mask; table[at].address; at = (at + 1) & mask) {
+        if (((at - home_of(table[at].address)) & mask) >= ((at - gap) & mask)) {
+            table[gap] = table[at];
+            gap = at;
+        }
+    }
+    table[gap].address = 0;
+}
+
+static int remember(Block block) {
+    int added = 0;
+    pthread_mutex_lock(&lock);
+    if (counting && make_room()) {
+        Block *entry = entry_for(block.address);
+        if (!entry->address || !block.adopted) {
+            if (entry->address) current -= entry->size;
+            else count++;
+            *entry = block;
+            current += block.size;
+            allocations++;
+            if (current > peak) peak = current;
+            added = 1;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return added;
+}
+
+static void forget(uintptr_t address, int only_if_adopted) {
+    pthread_mutex_lock(&lock);
+    if (capacity) {
+        Block *entry = entry_for(address);
+        if (entry->address && (entry->adopted || !only_if_adopted)) erase(entry);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+/* ---- Python stacks, each stored once. The GIL guards these. ---- */
+
+typedef struct {
+    PyCodeObject *code;
+    intptr_t offset;
+} Frame;
+
+static PyObject *stack_ids; /* raw frames -> index into stacks */
+static PyObject *stacks;    /* tuples of (code, line), outermost first */
+
+static int offset_in(PyFrameObject *frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+    return PyFrame_GetLasti(frame);
+#else
+    return frame->f_lasti * (int)sizeof(_Py_CODEUNIT);
+#endif
+}
+
+static int32_t store_stack(PyObject *key, const Frame *frames, int depth) {
+    Py_ssize_t index = PyList_GET_SIZE(stacks);
+    if (index >= MAX_STACKS) return NO_STACK;
+    PyObject *stack = PyTuple_New(depth), *id = PyLong_FromSsize_t(index);
+    int ok = stack && id;
+    for (int at = 0; ok && at < depth; at++) {
+        int line = PyCode_Addr2Line(frames[at].code, (int)frames[at].offset);
+        PyObject *item = Py_BuildValue("(Oi)", frames[at].code, line);
+        if (item) PyTuple_SET_ITEM(stack, depth - 1 - at, item);
+        else ok = 0;
+    }
+    /* The list keeps the code objects alive, so the addresses in the key stay theirs. */
+    ok = ok && PyList_Append(stacks, stack) == 0 && PyDict_SetItem(stack_ids, key, id) == 0;
+    Py_XDECREF(stack);
+    Py_XDECREF(id);
+    return ok ? (int32_t)index : NO_STACK;
+}
+
+static int32_t current_stack(void) {
+    if (!PyGILState_GetThisThreadState()) return NO_STACK; /* one of torch's own threads */
+    PyGILState_STATE gil = PyGILState_Ensure();
+    /* A collection here would run finalizers in the middle of an operator. */
+    int collecting = PyGC_Disable();
+    PyObject *error_type, *error, *traceback;
+    PyErr_Fetch(&error_type, &error, &traceback);
+
+    Frame frames[MAX_DEPTH];
+    int depth = 0;
+    PyFrameObject *frame = PyThreadState_GetFrame(PyThreadState_Get());
+    while (frame && depth < MAX_DEPTH) {
+        PyCodeObject *code = PyFrame_GetCode(frame);
+        frames[depth++] = (Frame){code, offset_in(frame)};
+        Py_DECREF(code); /* the running frame still holds it */
+        PyFrameObject *caller = PyFrame_GetBack(frame);
+        Py_DECREF(frame);
+        frame = caller;
+    }
+    Py_XDECREF(frame);
+
+    int32_t id = NO_STACK;
+    PyObject *key = PyBytes_FromStringAndSize((char *)frames, depth * sizeof(Frame));
+    if (key && depth) {
+        PyObject *known = PyDict_GetItem(stack_ids, key);
+        id = known ? (int32_t)PyLong_AsLong(known) : store_stack(key, frames, depth);
+    }
+    Py_XDECREF(key);
+
+    PyErr_Restore(error_type, error, traceback);
+    if (collecting) PyGC_Enable();
+    PyGILState_Release(gil);
+    return id;
+}
+
+/* ---- The import-table slots ---- */
+
+static void *(*real_alloc)(size_t);
+static void (*real_free)(void *);
+
+static void *counted_alloc(size_t size) {
+    void *memory = real_alloc(size); /* may throw: nothing is held at this point */
+    if (memory && counting)
+        remember((Block){(uintptr_t)memory, (int64_t)size, tracing ? current_stack() : NO_STACK, 0});
+    return memory;
+}
+
+static void counted_free(void *memory) {
+    if (memory && counting) forget((uintptr_t)memory, 0);
+    real_free(memory);
+}
+
+static const char ALLOC_SYMBOL[] = "_ZN3c109alloc_cpuEm", FREE_SYMBOL[] = "_ZN3c108free_cpuEPv";
+
+typedef struct {
+    void *alloc, *free;
+    int allocs_written, frees_written;
+} Redirection;
+
+static int write_slot(const struct dl_phdr_info *library, uintptr_t slot, void *target) {
+    uintptr_t page_size = (uintptr_t)sysconf(_SC_PAGESIZE), page = slot & ~(page_size - 1);
+    int read_only = 0;
+    for (int at = 0; at < library->dlpi_phnum; at++) {
+        const ElfW(Phdr) *segment = &library->dlpi_phdr[at];
+        uintptr_t start = library->dlpi_addr + segment->p_vaddr;
+        uintptr_t protected_end = (start + segment->p_memsz) & ~(page_size - 1);
+        if (segment->p_type == PT_GNU_RELRO && slot >= start && slot < protected_end) read_only = 1;
+    }
+    if (read_only && mprotect((void *)page, page_size, PROT_READ | PROT_WRITE)) return 0;
+    __atomic_store_n((void **)slot, target, __ATOMIC_SEQ_CST);
+    if (read_only) mprotect((void *)page, page_size, PROT_READ);
+    return 1;
+}
+
+static uintptr_t dynamic_value(const struct dl_phdr_info *library, ElfW(Sxword) tag) {
+    for (int at = 0; at < library->dlpi_phnum; at++) {
+        if (library->dlpi_phdr[at].p_type != PT_DYNAMIC) continue;
+        const ElfW(Dyn) *entry = (void *)(library->dlpi_addr + library->dlpi_phdr[at].p_vaddr);
+        for (; entry->d_tag != DT_NULL; entry++)
+            if (entry->d_tag == tag) return entry->d_un.d_val;
+    }
+    return 0;
+}
+
+static void *dynamic_pointer(const struct dl_phdr_info *library, ElfW(Sxword) tag) {
+    uintptr_t value = dynamic_value(library, tag);
+    /* glibc has already added the load address; musl has not. */
+    return (void *)(value && value < library->dlpi_addr ? value + library->dlpi_addr : value);
+}
+
+static void redirect_in(const struct dl_phdr_info *library, Redirection *wanted) {
+    const ElfW(Sym) *symbols = dynamic_pointer(library, DT_SYMTAB);
+    const char *names = dynamic_pointer(library, DT_STRTAB);
+    if (sizeof(void *) != 8 || !symbols || !names) return;
+
+    void *handle = dlopen(library->dlpi_name, RTLD_LAZY | RTLD_NOLOAD);
+    if (!handle) return;
+    real_alloc = (void *(*)(size_t))dlsym(handle, ALLOC_SYMBOL);
+    real_free = (void (*)(void *))dlsym(handle, FREE_SYMBOL);
+    dlclose(handle);
+    if (!real_alloc || !real_free) return;
+
+    const ElfW(Sxword) tables[2][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
+    for (int which = 0; which < 2; which++) {
+        const ElfW(Rela) *entries = dynamic_pointer(library, tables[which][0]);
+        size_t length = dynamic_value(library, tables[which][1]) / sizeof *entries;
+        for (size_t at = 0; entries && at < length; at++) {
+            const char *name = names + symbols[ELF64_R_SYM(entries[at].r_info)].st_name;
+            uintptr_t slot = library->dlpi_addr + entries[at].r_offset;
+            if (!strcmp(name, ALLOC_SYMBOL))
+                wanted->allocs_written +=
+                    write_slot(library, slot, wanted->alloc ? wanted->alloc : (void *)real_alloc);
+            else if (!strcmp(name, FREE_SYMBOL))
+                wanted->frees_written +=
+                    write_slot(library, slot, wanted->free ? wanted->free : (void *)real_free);
+        }
+    }
+}
+
+/* Copies the entry out, since dlopen must not be called while the loader's list is locked. */
+static int find_libc10(struct dl_phdr_info *library, size_t size, void *found) {
+    const char *file = library->dlpi_name ? strrchr(library->dlpi_name, '/') : NULL;
+    if (!file || strcmp(file, "/libc10.so")) return 0;
+    memcpy(found, library, size < sizeof *library ? size : sizeof *library);
+    return 1;
+}
+
+/* NULL targets put the real functions back. */
+static int redirect(void *alloc, void *release) {
+    struct dl_phdr_info library = {0};
+    Redirection wanted = {alloc, release, 0, 0};
+    if (dl_iterate_phdr(find_libc10, &library)) redirect_in(&library, &wanted);
+    return wanted.allocs_written && wanted.frees_written;
+}
+
+/* A child must not inherit the lock in another thread's hands, and counts nothing. */
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+static void in_parent(void) { pthread_mutex_unlock(&lock); }
+static void in_child(void) {
+    counting = tracing = 0;
+    pthread_mutex_unlock(&lock);
+}
+
+/* ---- Python's side ---- */
+
+static void start_afresh(int on) {
+    pthread_mutex_lock(&lock);
+    free(table);
+    table = NULL;
+    capacity = count = 0;
+    current = peak = allocations = 0;
+    counting = on;
+    tracing = 0;
+    pthread_mutex_unlock(&lock);
+    PyDict_Clear(stack_ids);
+    PyList_SetSlice(stacks, 0, PY_SSIZE_T_MAX, NULL);
+}
+
+static PyObject *install(PyObject *module, PyObject *unused) {
+    int ok = redirect((void *)counted_alloc, (void *)counted_free);
+    if (!ok) redirect(NULL, NULL);
+    start_afresh(ok);
+    return PyBool_FromLong(ok);
+}
+
+static PyObject *uninstall(PyObject *module, PyObject *unused) {
+    redirect(NULL, NULL);
+    start_afresh(0);
+    Py_RETURN_NONE;
+}
+
+static PyObject *read_counters(PyObject *module, PyObject *reset_peak) {
+    pthread_mutex_lock(&lock);
+    long long now = current, highest = peak, blocks = (long long)count, total = allocations;
+    if (reset_peak == Py_True) peak = current;
+    pthread_mutex_unlock(&lock);
+    return Py_BuildValue("(LLLL)", now, highest, blocks, total);
+}
+
+static PyObject *trace(PyObject *module, PyObject *on) {
+    tracing = on == Py_True;
+    Py_RETURN_NONE;
+}
+
+static PyObject *adopt(PyObject *module, PyObject *arguments) {
+    unsigned long long address;
+    long long size;
+    if (!PyArg_ParseTuple(arguments, "KL", &address, &size)) return NULL;
+    return PyBool_FromLong(address && remember((Block){address, size, NO_STACK, 1}));
+}
+
+static PyObject *disown(PyObject *module, PyObject *address) {
+    unsigned long long value = PyLong_AsUnsignedLongLong(address);
+    if (PyErr_Occurred()) return NULL;
+    forget(value, 1);
+    Py_RETURN_NONE;
+}
+
+static PyObject *traced_blocks(PyObject *module, PyObject *unused) {
+    /* Python objects are made outside the lock: making one can free a tensor. */
+    pthread_mutex_lock(&lock);
+    Block *copy = malloc((count + 1) * sizeof(Block));
+    size_t found = 0;
+    for (size_t at = 0; copy && at < capacity; at++)
+        if (table[at].address && table[at].stack != NO_STACK) copy[found++] = table[at];
+    pthread_mutex_unlock(&lock);
+    if (!copy) return PyErr_NoMemory();
+
+    PyObject *blocks = PyList_New(0);
+    for (size_t at = 0; blocks && at < found; at++) {
+        if (copy[at].stack >= PyList_GET_SIZE(stacks)) continue;
+        PyObject *item = Py_BuildValue("(KLO)", (unsigned long long)copy[at].address,
+                                       (long long)copy[at].size,
+                                       PyList_GET_ITEM(stacks, copy[at].stack));
+        if (!item || PyList_Append(blocks, item)) Py_CLEAR(blocks);
+        Py_XDECREF(item);
+    }
+    free(copy);
+    return blocks;
+}
+
+static PyMethodDef methods[] = {
+    {"install", install, METH_NOARGS, "Start counting from zero. False if libc10 has no slots."},
+    {"uninstall", uninstall, METH_NOARGS, "Put the slots back and forget every block."},
+    {"read", read_counters, METH_O, "read(reset_peak) -> (bytes, peak, blocks, allocations)"},
+    {"trace", trace, METH_O, "Turn the recording of Python stacks on or off."},
+    {"adopt", adopt, METH_VARARGS, "adopt(address, size) -> False if it is already counted"},
+    {"disown", disown, METH_O, "Stop counting an adopted block."},
+    {"traced_blocks", traced_blocks, METH_NOARGS, "[(address, size, ((code, line), ...))]"},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu_counter", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__cpu_counter(void) {
+    if (!(stack_ids = PyDict_New()) || !(stacks = PyList_New(0))) return NULL;
+    pthread_atfork(before_fork, in_parent, in_child);
+    return PyModule_Create(&definition);
+}

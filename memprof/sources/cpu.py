@@ -1,0 +1,118 @@
+"""CPU tensor bytes: exact through the C counter, or by census where it is missing."""
+
+import importlib
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memprof.recording.schema import UNKNOWN
+from memprof.sources.source import Reading, Stack
+
+_SELF_TEST_BYTES = 4099
+_CENSUS_FREE_SECONDS = 3.0
+_CENSUS_SHARE = 0.03
+
+
+class CpuSource:
+    name = "cpu"
+    model = None
+
+    def __init__(self, counter: Any, capacity: int | None) -> None:
+        self.capacity = capacity
+        self._counter = counter
+        self._adopted: dict[int, weakref.ref[Any]] = {}
+
+    @classmethod
+    def start(cls, capacity: int | None) -> "CpuSource | None":
+        """None where the counter was not built, or does not work with this torch."""
+        try:
+            counter = importlib.import_module("memprof.sources._cpu_counter")
+        except ImportError:
+            return None
+        if counter.install() and _counts_a_block(counter):
+            return cls(counter, capacity)
+        counter.uninstall()
+        return None
+
+    def read(self) -> Reading:
+        return self._reading(False)
+
+    def cut(self) -> Reading:
+        return self._reading(True)
+
+    def adopt(self, storage: Any) -> None:
+        """Count a storage that the counter missed: older than it, mapped, shared or NumPy's."""
+        address = storage.data_ptr()
+        if self._counter.adopt(address, storage.nbytes()):
+            self._adopted[address] = weakref.ref(storage, lambda _: self._disown(address))
+
+    def trace(self, on: bool) -> None:
+        self._counter.trace(on)
+
+    def traced_blocks(self) -> dict[int, tuple[int, Stack]]:
+        stacks: dict[int, Stack] = {}
+        blocks = {}
+        for address, size, raw in self._counter.traced_blocks():
+            if id(raw) not in stacks:
+                stacks[id(raw)] = tuple((c.co_filename, line, c.co_name) for c, line in raw)
+            blocks[address] = (size, stacks[id(raw)])
+        return blocks
+
+    def close(self) -> None:
+        self._adopted.clear()
+        self._counter.uninstall()
+
+    def _reading(self, reset_peak: bool) -> Reading:
+        now, peak, blocks, allocations = self._counter.read(reset_peak)
+        return Reading(now, UNKNOWN, now, peak, UNKNOWN, blocks, allocations, 0)
+
+    def _disown(self, address: int) -> None:
+        self._adopted.pop(address, None)
+        self._counter.disown(address)
+
+
+def _counts_a_block(counter: Any) -> bool:
+    before = counter.read(False)[0]
+    block = torch.UntypedStorage(_SELF_TEST_BYTES, device="cpu")
+    during = counter.read(False)[0]
+    del block
+    return during - before >= _SELF_TEST_BYTES and counter.read(True)[0] < during
+
+
+class CensusSource:
+    """Counts reachable tensors, as often as that stays cheap. It cannot see peaks."""
+
+    name = "cpu"
+    model = None
+    _NOTHING = Reading(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0)
+
+    def __init__(self, census: Callable[[], tuple[int, int]], capacity: int | None) -> None:
+        self.capacity = capacity
+        self._census = census
+        self._started = time.perf_counter()
+        self._spent = 0.0
+
+    def read(self) -> Reading:
+        return self._NOTHING
+
+    cut = read
+
+    def count(self) -> Reading:
+        now = time.perf_counter()
+        if self._spent > _CENSUS_FREE_SECONDS + _CENSUS_SHARE * (now - self._started):
+            return self._NOTHING
+        size, blocks = self._census()
+        self._spent += time.perf_counter() - now
+        return self._NOTHING._replace(allocated=size, requested=size, blocks=blocks)
+
+    def trace(self, on: bool) -> None:
+        """There are no allocations to trace."""
+
+    def traced_blocks(self) -> dict[int, tuple[int, Stack]]:
+        return {}
+
+    def close(self) -> None:
+        """Nothing was installed."""

@@ -1,0 +1,109 @@
+"""Lets memprof and the user each reset the CUDA peak without disturbing the other.
+
+A device has one peak for the whole process. Whoever resets it, the value so far is carried for
+the other. A peak cannot be raised again, so the user's carry, and with it this patch, outlives
+the profiler until the user's next reset.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from memprof import torch_private
+from memprof.patching import Patches
+
+Stats = dict[str, Any]
+Peaks = dict[tuple[str, str | None], int]  # by statistic and pool
+
+
+def _counters(stats: Stats) -> list[tuple[tuple[str, str | None], dict[str, int]]]:
+    found: list[tuple[tuple[str, str | None], dict[str, int]]] = []
+    for name, value in stats.items():
+        if type(value) is dict:
+            if "peak" in value:
+                found.append(((name, None), value))
+            elif "all" in value:
+                found += [((name, pool), counter) for pool, counter in value.items()]
+    return found
+
+
+def _carry(peaks: Peaks, stats: Stats) -> None:
+    for key, counter in _counters(stats):
+        if counter["peak"] > peaks.get(key, 0):
+            peaks[key] = counter["peak"]
+
+
+def _raise_to(peaks: Peaks | None, stats: Stats) -> Stats:
+    if peaks:
+        for key, counter in _counters(stats):
+            counter["peak"] = max(counter["peak"], peaks.get(key, 0))
+    return stats
+
+
+class SharedPeaks:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._patches = Patches()
+        self._profiling = False
+        self._users: dict[int, Peaks] = {}
+        self._ours: dict[int, Peaks] = {}
+        self._real: tuple[Callable[[int], Stats], Callable[[int], None]] | None = None
+
+    def open(self) -> bool:
+        """False if this torch lacks the calls, in which case nothing may be reset."""
+        if self._real is None:
+            pairs = torch_private.cuda_peak_calls()
+            if not pairs:
+                return False
+            owner, stats, reset = pairs[0]
+            self._real = getattr(owner, stats), getattr(owner, reset)
+            for owner, stats, reset in pairs:
+                self._patches.wrap(owner, stats, self._users_stats)
+                self._patches.wrap(owner, reset, self._users_reset)
+        self._profiling = True
+        return True
+
+    def close(self) -> None:
+        self._profiling = False
+        self._ours.clear()
+        self._undo_if_idle()
+
+    def read(self, device: int) -> Stats:
+        assert self._real is not None
+        with self._lock:
+            return _raise_to(self._ours.get(device), self._real[0](device))
+
+    def cut(self, device: int) -> Stats:
+        assert self._real is not None
+        read, reset = self._real
+        with self._lock:
+            stats = read(device)
+            reset(device)
+            _carry(self._users.setdefault(device, {}), stats)
+            return _raise_to(self._ours.pop(device, None), stats)
+
+    def _users_stats(self, real: Callable[[int], Stats]) -> Callable[[int], Stats]:
+        def stats(device: int) -> Stats:
+            with self._lock:
+                return _raise_to(self._users.get(device), real(device))
+
+        return stats
+
+    def _users_reset(self, real: Callable[[int], None]) -> Callable[[int], None]:
+        def reset(device: int) -> None:
+            with self._lock:
+                if self._profiling and self._real is not None:
+                    _carry(self._ours.setdefault(device, {}), self._real[0](device))
+                real(device)
+                self._users.pop(device, None)
+                self._undo_if_idle()
+
+        return reset
+
+    def _undo_if_idle(self) -> None:
+        if not self._profiling and not any(self._users.values()):
+            self._patches.undo()
+            self._real = None
+
+
+PEAKS = SharedPeaks()

@@ -1,0 +1,98 @@
+"""Host memory: this process's RSS, and use against the limit that would get it killed."""
+
+import mmap
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+
+class HostReading(NamedTuple):
+    used: int
+    limit: int
+    oom_kills: int | None
+
+
+class _Layout(NamedTuple):
+    limit: str
+    usage: str
+    cache_keys: tuple[str, ...]
+    events: str
+
+
+_V2 = _Layout("memory.max", "memory.current", ("inactive_file", "active_file"), "memory.events")
+_V1 = _Layout(
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+    "memory.oom_control",
+)
+
+
+class Host:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._process = psutil.Process()
+        self.limit: int = psutil.virtual_memory().total
+        self._group: tuple[Path, _Layout] | None = None
+        for folder, layout in _own_groups(root):
+            limit = _number(folder / layout.limit)
+            if limit is not None and limit < self.limit:
+                self.limit, self._group = limit, (folder, layout)
+
+    def rss(self) -> int:
+        try:  # a tenth of psutil's cost, and this is read at every step
+            descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+        except OSError:
+            return self._process.memory_info().rss
+        try:
+            return int(os.read(descriptor, 128).split()[1]) * mmap.PAGESIZE
+        finally:
+            os.close(descriptor)
+
+    def read(self) -> HostReading:
+        """Use leaves out the page cache, which the kernel drops before it kills anything."""
+        if self._group is not None:
+            folder, layout = self._group
+            usage = _number(folder / layout.usage)
+            if usage is not None:
+                stat = _table(folder / "memory.stat")
+                used = max(usage - sum(stat.get(key, 0) for key in layout.cache_keys), 0)
+                return HostReading(used, self.limit, _table(folder / layout.events).get("oom_kill"))
+        machine = psutil.virtual_memory()
+        kills = _table(self._root / "proc/vmstat").get("oom_kill")
+        return HostReading(machine.total - machine.available, machine.total, kills)
+
+
+def _own_groups(root: Path) -> list[tuple[Path, _Layout]]:
+    """The process's memory cgroups and their ancestors, any of which may hold the limit."""
+    groups = []
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers:
+            mount, layout = root / "sys/fs/cgroup", _V2
+        elif "memory" in controllers.split(","):
+            mount, layout = root / "sys/fs/cgroup/memory", _V1
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        groups += [(mount / folder, layout) for folder in (own, *own.parents)]
+    return groups
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}

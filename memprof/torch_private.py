@@ -1,0 +1,142 @@
+"""Every private torch name that the profiler uses, each with a fallback for when it is gone."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _find(path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+
+
+# Autograd
+
+
+def backward_entries() -> list[tuple[Any, str]]:
+    """Where every backward pass goes through; failing that, the public ways in."""
+    if _find("autograd._engine_run_backward"):
+        return [(torch.autograd, "_engine_run_backward")]
+    return [(torch.autograd, "backward"), (torch.autograd, "grad")]
+
+
+def in_backward() -> bool:
+    task_id = getattr(torch._C, "_current_graph_task_id", None)
+    return task_id is not None and task_id() != -1
+
+
+def node_order(node: Any) -> int:
+    """Rises with each autograd node made."""
+    try:
+        return node._sequence_nr()
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+@functools.cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What a node saved, still packed: unpacking would run hooks and recompute checkpoints."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # freed by backward
+            continue
+        for item in saved if isinstance(saved, tuple) else (saved,):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                yield item.data
+                yield item.unpack_hook
+
+
+# Tensors and modules
+
+
+def no_torch_function() -> contextlib.AbstractContextManager[Any]:
+    """Keeps tensor subclasses and modes from seeing, or answering, memprof's questions."""
+    return getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
+
+
+def tensor_hooks(tensor: Any) -> Any:
+    descriptor = getattr(torch.Tensor, "_backward_hooks", None)
+    return descriptor.__get__(tensor) if descriptor else None
+
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # their keys read as attributes
+
+
+# torch.compile
+
+
+def never_compiled(function: F) -> F:
+    """Dynamo leaves this function's own frame alone, without the graph break of `disable`."""
+    frames = _find("_C._dynamo.eval_frame")
+    with contextlib.suppress(AttributeError, TypeError):
+        if hasattr(frames, "set_code_exec_strategy"):
+            strategy = frames._FrameExecStrategy(
+                frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            )
+            frames.set_code_exec_strategy(function.__code__, strategy)
+        else:
+            frames.skip_code(function.__code__)
+    return function
+
+
+# Takes Dynamo's frame callback (None turns it off) and returns the one before.
+swap_compile_callback: Callable[[Any], Any] = _find(
+    "_C._dynamo.eval_frame.set_eval_frame"
+) or never_compiled(lambda callback: None)
+
+
+# CUDA
+
+
+def cuda_peak_calls() -> list[tuple[Any, str, str]]:
+    """The (owner, stats, reset) calls behind torch.cuda's peaks, then torch.accelerator's."""
+    pairs = [
+        (torch._C, "_cuda_memoryStats", "_cuda_resetPeakMemoryStats"),
+        (torch._C, "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"),
+    ]
+    present = [pair for pair in pairs if all(hasattr(pair[0], name) for name in pair[1:])]
+    return present if pairs[0] in present else []
+
+
+def cuda_history_is_on() -> bool:
+    """True also when torch cannot say, since the user's history must never be displaced."""
+    try:
+        return torch._C._cuda_isHistoryEnabled()
+    except (AttributeError, RuntimeError):
+        return True
+
+
+def cuda_history_calls() -> list[tuple[Any, str]]:
+    names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+    return [(torch._C, name) for name in names if hasattr(torch._C, name)]
+
+
+def set_cuda_history(on: bool) -> bool:
+    try:
+        record = torch.cuda.memory._record_memory_history
+        if on:
+            record(enabled="state", context="state", stacks="python", max_entries=1)
+        else:
+            record(enabled=None, context=None, stacks="python")
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return True
+
+
+def cuda_segments() -> list[dict[str, Any]]:
+    try:
+        try:
+            return torch.cuda.memory_snapshot(include_traces=False)
+        except TypeError:
+            return torch.cuda.memory_snapshot()
+    except (AttributeError, RuntimeError):
+        return []

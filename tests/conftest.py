@@ -1,0 +1,71 @@
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).resolve().parent.parent
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference material that may not be redistributed, kept beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the reference material in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cli(tmp_path_factory):
+    """Runs the real `memprof` command, outside the checkout."""
+
+    def run(*args, cwd=None, env=None, **options):
+        return subprocess.run(
+            [sys.executable, "-m", "memprof", *map(str, args)],
+            cwd=cwd or tmp_path_factory.mktemp("cwd"),
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            **options,
+        )
+
+    return run
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Skips the subprocess that writes report.html, for tests that read only the recording."""
+    monkeypatch.setattr("memprof.profiler.Profiler._write_report", lambda self: None)
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_trace():
+    yield
+    profiler = sys.modules.get("memprof.profiler")
+    if profiler is None:
+        return
+    left_running = profiler._active
+    if left_running is not None:
+        left_running.users = 1
+        left_running.release()
+    assert left_running is None, "the test left a profiler running"
+    assert not [c for c in gc.callbacks if "memprof" in (getattr(c, "__module__", "") or "")]
+    if torch := sys.modules.get("torch"):
+        assert torch.nn.Module.__call__ is torch.nn.Module._wrapped_call_impl
+        assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
