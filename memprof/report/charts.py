@@ -139,7 +139,9 @@ def _draw_evaluations(axes: Axes, series: DeviceSeries, rows: range) -> None:
     at, peaks = evaluation_peaks(series, rows, EVALUATIONS_MARKED)
     if len(at):
         x = at + _origin(series)
-        axes.vlines(x, 0, peaks, color=COLOURS["eval"], linewidth=1.2 if len(at) < 30 else 0.5)
+        stems = np.column_stack([np.zeros(len(at)), peaks, np.full(len(at), np.nan)]).ravel()
+        width = 1.2 if len(at) < 30 else 0.5
+        axes.plot(np.repeat(x, 3), stems, color=COLOURS["eval"], linewidth=width)
         axes.plot(
             x, peaks, "^", color=COLOURS["eval"], clip_on=False, label="evaluation", gid="eval"
         )

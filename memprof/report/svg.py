@@ -87,7 +87,7 @@ def _inline(document: str, layout: str, description: str) -> str:
         if style := node.get("style"):
             node.set("style", re.sub(r"#[0-9a-f]{6}", lambda m: _VARIABLES.get(m[0], m[0]), style))
         if path := node.get("d"):
-            node.set("d", " ".join(re.sub(r"(\.\d)\d+", r"\1", path).split()))
+            node.set("d", _compact(path))
         if node.tag != "text":
             node.text = None
     root.attrib = {
@@ -97,6 +97,17 @@ def _inline(document: str, layout: str, description: str) -> str:
         "aria-label": printable(description),
     }
     return ElementTree.tostring(root, encoding="unicode")
+
+
+def _compact(path: str) -> str:
+    """Tenths of a pixel are enough, and a run of lines needs its command only once."""
+    words, command = [], ""
+    for word in re.sub(r"(\.\d)\d+", r"\1", path).split():
+        if word == "L" and command in ("M", "L"):
+            continue
+        command = word if word.isalpha() else command
+        words.append(word.removesuffix(".0"))
+    return " ".join(words)
 
 
 def _name(node: ElementTree.Element) -> str:

@@ -25,13 +25,17 @@ FAILED_READS_TOLERATED = 20  # a writer brings back a file that was deleted, and
 
 
 def watch(path: Path, file: TextIO) -> None:
-    console = open_console(file)
+    console, began = open_console(file), time.time()
     if not _has_started(path):
         show(console, plain(f"Waiting for a run to start in {path} (Ctrl-C to stop)", "dim"))
         while not _has_started(path):
             time.sleep(POLL_SECONDS)
     on_screen = file.isatty() and console.is_terminal and not console.is_dumb_terminal
     last = (_show_screen if on_screen else _show_lines)(_updates(path), console)
+    ended = max(map(outcome.last_seen, last.recordings))
+    if ended < began - POLL_SECONDS:  # it could be taken for the job that is about to start
+        ago = outcome.format_duration(time.time() - ended)
+        show(console, plain(f"Nothing is running. This run ended {ago} ago:", "dim"))
     print_summary(last, file)
 
 
@@ -52,7 +56,7 @@ def _has_started(path: Path) -> bool:
 def _updates(path: Path) -> Iterator[Analysis]:
     """The run as it stands, again and again. In the last, no rank is running."""
     follower = Follower(path)
-    failures_left = 0
+    failures_left = 1  # a file exists a moment before its header does
     while True:
         started = time.process_time()
         try:

@@ -1,0 +1,75 @@
+import io
+import json
+
+from made_up import Script, analysis_of, fine_tune, leak_finding
+
+from memprof.analysis.compare import compare
+from memprof.cli import main
+from memprof.report.comparison import print_comparison
+from memprof.units import GIB
+
+
+def printed(comparison):
+    print_comparison(comparison, ("a", "b"), text := io.StringIO())
+    return " ".join(text.getvalue().split())
+
+
+def pair(folder, before=(), after=(), steps=100, **changes):
+    first = fine_tune(folder / "a", 100).end()
+    second = fine_tune(folder / "b", steps, started=1.8e9, **changes).end()
+    return compare(analysis_of(first, before), analysis_of(second, after))
+
+
+def test_identical_runs_are_unchanged_and_keep_their_findings(tmp_path):
+    moved = leak_finding(summary="Leak: 214 KiB", bytes=1, sites=[])
+    comparison = pair(tmp_path, [leak_finding()], [moved])
+    assert (comparison.new, comparison.gone, comparison.caveats) == ([], [], [])
+    assert printed(comparison).startswith("memprof: Unchanged; 1 finding still there.")
+
+
+def test_findings_are_new_or_gone_and_a_note_counts_as_gone(tmp_path):
+    fixed, faded, fresh = (leak_finding(holder=name) for name in ("fixed", "faded", "fresh"))
+    notes = [leak_finding(holder=name, severity="note") for name in ("faded", "fresh", "tiny")]
+    comparison = pair(tmp_path, [fixed, faded, notes[1]], [fresh, notes[0], notes[2]])
+    assert (comparison.gone, comparison.new) == ([fixed, faded], [fresh])
+    assert "2 findings gone, 1 finding new" in printed(comparison)
+
+
+def test_the_command_gives_each_phases_change(tmp_path, capsys):
+    pair(tmp_path, eval_peak=7 * GIB)
+    arguments = ["compare", str(tmp_path / "a"), str(tmp_path / "b")]
+    assert main([*arguments, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["new"], result["gone"], result["unchanged"]) == ([], [], False)
+    assert result["phases"]["eval"]["before"]["peak_allocated"] == 9 * GIB
+    assert result["phases"]["eval"]["change"]["peak_allocated"] == -2 * GIB
+    assert result["phases"]["forward"]["change"]["peak_allocated"] == 0
+    assert main(arguments) == 0
+    assert "eval 9.00 GiB 7.00 GiB -2.00 GiB -22%" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_run_that_never_reached_the_problem_proves_nothing(tmp_path):
+    comparison = pair(tmp_path, [leak_finding()], steps=20)
+    assert "shorter (20 steps against 100)" in printed(comparison)
+    assert "has no log phase" in printed(comparison)
+    assert comparison.to_dict()["phases"]["log"]["after"] is None
+
+
+def test_a_second_run_that_died_is_not_unchanged(tmp_path):
+    first = analysis_of(Script(tmp_path / "a").train(20).end())
+    second = analysis_of(Script(tmp_path / "b", started=1.7e9).train(20).end(None))
+    assert not compare(first, second).unchanged
+    assert compare(first, second).caveats == ["The second run was killed."]
+    assert "the same run" in compare(first, first).caveats[0]
+
+
+def test_unknown_peaks_give_no_change_and_ends_are_compared(tmp_path):
+    comparison = pair(tmp_path, kind="census")
+    assert comparison.to_dict()["phases"]["forward"]["change"]["peak_allocated"] is None
+    assert "allocated at end before after" in printed(comparison)
+    assert "number or kind of their devices" in printed(comparison)
+
+
+def test_a_missing_folder_is_bad_input(tmp_path, capsys):
+    assert main(["compare", str(tmp_path / "nowhere"), str(tmp_path)]) == 2
+    assert "nowhere does not exist" in capsys.readouterr().err
