@@ -1,9 +1,14 @@
 """What the Trainer and Lightning callbacks share: one framework's use of the profiler."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from memprof import profiler
+from memprof.capture.guard import Guard
+from memprof.messages import warn
+from memprof.patching import Patches
 from memprof.units import MIB
 
 if TYPE_CHECKING:
@@ -12,11 +17,19 @@ if TYPE_CHECKING:
 METRIC_PREFIX = "memprof/"
 
 
+def checked_folder(output_dir: Any) -> str | os.PathLike[str] | None:
+    if output_dir is not None and not isinstance(output_dir, (str, os.PathLike)):
+        raise TypeError(f"output_dir must be a path, not {type(output_dir).__name__}")
+    return output_dir
+
+
 class Session:
     """Profiles between `begin` and `end`, which may nest. No method raises."""
 
     def __init__(self) -> None:
         self.profiler: profiler.Profiler | None = None
+        self.patches = Patches()  # undone at the outermost `end`
+        self.trackers = Guard("logging to experiment trackers", warn)
         self._depth = 0
         self._owns_steps = False
 
@@ -38,17 +51,19 @@ class Session:
             self.profiler = profiler.acquire(folder, earlier)
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._depth:
+        if self._depth == 1 and self.profiler is not None:
+            self.patches.undo()
+            self.tell(self._disown_steps)
+            self._depth = 0
+            self.profiler.release(error)
+        elif self._depth:
             self._depth -= 1
-            if not self._depth and self.profiler is not None:
-                self.tell(self._disown_steps)
-                self.profiler.release(error)
 
     def tell(self, action: Any) -> Any:
-        return None if self.profiler is None else self.profiler.tell(action)
+        return self.profiler.tell(action) if self.profiler is not None and self.is_open else None
 
     def add_settings(self, describe: Any) -> None:
-        if (active := self.profiler) is not None:
+        if (active := self.profiler) is not None and self.is_open:
             active.guard.run(lambda: active.add_settings(describe()))
 
     def training_begins(self, step: int) -> None:
@@ -74,9 +89,19 @@ class Session:
     def leave(self, phase: str) -> None:
         self.tell(lambda recorder: recorder.machine.leave(phase))
 
+    @contextlib.contextmanager
+    def phase(self, name: str, entry: str = "evaluate") -> Iterator[None]:
+        self.enter(name, entry)
+        try:
+            yield
+        except BaseException as error:
+            self.raised(error, name)
+            raise
+        self.leave(name)
+
     def raised(self, error: BaseException, phase: str | None) -> None:
         """An exception is leaving `phase`, which is noted as where it happened, and then left."""
-        if self.profiler is not None:
+        if self.profiler is not None and self.is_open:
             self.profiler.error_passed(error)
         if phase is not None:
             self.leave(phase)

@@ -1,0 +1,225 @@
+"""`MemProfLightningCallback`, for both `lightning` and `pytorch_lightning`.
+
+Lightning has no event for the start of logging or saving, so those two methods are wrapped from
+`setup` to `teardown`. They are wrapped on the class, since a trainer must stay picklable.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from memprof.callbacks.session import Session, checked_folder
+
+from memprof.capture.guard import Guard
+from memprof.messages import warn
+from memprof.patching import Patches
+from memprof.recording.runs import DEFAULT_FOLDER
+
+Method = Callable[..., Any]
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_CALLBACK_MODULES = tuple(f"{package}.callbacks.callback" for package in _PACKAGES)
+
+
+class _Base:
+    """Python lets a class gain bases later only if it does not inherit from `object` alone."""
+
+
+class MemProfLightningCallback(_Base):
+    """Profiles `fit()`, `validate()`, `test()` and `predict()`.
+
+    Recordings go to `output_dir`, or to `memprof-runs/` under the Trainer's `default_root_dir`.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "MemProfLightningCallback":
+        if not _inherit_from_imported():
+            _import_installed()
+            _inherit_from_imported()
+        return super().__new__(cls)
+
+    def __init__(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        self._output_dir = checked_folder(output_dir)
+        self._session = Session()
+        self._step = 0
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if _callback_of(trainer) is not self:
+            return  # the first of two does the work
+        session = self._session
+        is_outermost = not session.is_open
+        session.begin(self._output_dir or _default_folder(trainer), trains=stage == "fit")
+        if is_outermost:
+            session.tell(lambda _: _wrap_log_and_save(trainer, session))
+            session.add_settings(lambda: _settings_of(trainer))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._send_peaks(trainer)
+        self._session.end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._session.raised(exception, phase=None)
+        self._session.leave("eval")
+        self._session.end(exception)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._step = trainer.global_step
+        self._session.training_begins(self._step)
+        self._session.add_settings(lambda: _training_settings(trainer))
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._session.step_begins()
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.global_step == self._step:
+            return  # gradients are still being accumulated
+        self._step = trainer.global_step
+        self._session.step_ends(self._step)
+        every = trainer.log_every_n_steps
+        if every and (_logger_step(trainer) + 1) % every == 0:
+            self._send_peaks(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._session.enter("eval")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._session.leave("eval")
+        if not trainer.sanity_checking:
+            self._send_peaks(trainer)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._session.enter("eval")
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._session.leave("eval")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._session.enter("eval", entry="predict")
+
+    def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
+        self._session.leave("eval")
+
+    def _send_peaks(self, trainer: Any) -> None:
+        """Straight to the loggers: `self.log` would add them to the results that callers get."""
+        if not trainer.loggers or trainer.fast_dev_run:
+            return
+
+        def send(peaks: dict[str, float]) -> None:
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(peaks), step=_logger_step(trainer))
+
+        if peaks := self._session.metrics():
+            self._session.trackers.run(send, peaks)
+
+
+def attach_to_all(module: Any, patches: Patches) -> None:
+    """Give the callback to every `module.Trainer` that is built from now on."""
+
+    def attach(trainer: Any) -> None:
+        if _callback_of(trainer) is None:
+            # Lightning keeps these last, so that a checkpoint follows the end of its step.
+            savers = trainer.checkpoint_callbacks
+            place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
+            trainer.callbacks.insert(place, MemProfLightningCallback())
+
+    def wrap(original: Method) -> Method:
+        @functools.wraps(original)
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            guard.run(attach, self)
+
+        return __init__
+
+    guard = Guard("attaching to Lightning", warn)
+    patches.wrap(module.Trainer, "__init__", wrap)
+
+
+def _inherit_from_imported() -> bool:
+    """The two packages have distinct `Callback` classes, and importing either takes seconds."""
+    found = (getattr(sys.modules.get(name), "Callback", None) for name in _CALLBACK_MODULES)
+    bases = (_Base, *filter(None, found))
+    if len(bases) > len(MemProfLightningCallback.__bases__):
+        MemProfLightningCallback.__bases__ = bases
+    return len(bases) > 1
+
+
+def _import_installed() -> None:
+    installed = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not installed:
+        raise ImportError("MemProfLightningCallback needs Lightning: pip install lightning")
+    for name in installed:
+        importlib.import_module(name)
+
+
+def _callback_of(trainer: Any) -> MemProfLightningCallback | None:
+    return next((c for c in trainer.callbacks if isinstance(c, MemProfLightningCallback)), None)
+
+
+def _default_folder(trainer: Any) -> str:
+    root = str(trainer.default_root_dir)
+    return DEFAULT_FOLDER if "://" in root else os.path.join(root, DEFAULT_FOLDER)
+
+
+def _logger_step(trainer: Any) -> int:
+    """Lightning's own x-axis, which counts two optimizers' updates in one batch as one."""
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+
+
+def _wrap_log_and_save(trainer: Any, session: Session) -> None:
+    def saving(original: Method) -> Method:
+        @functools.wraps(original)
+        def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+            with session.phase("save"):
+                return original(*args, **kwargs)
+
+        return save_checkpoint
+
+    def logging(original: Method) -> Method:
+        @functools.wraps(original)
+        def log_metrics(self: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+            if not metrics:  # called after every evaluation batch, mostly for nothing
+                return original(self, metrics, *args, **kwargs)
+            with session.phase("log"):
+                return original(self, metrics, *args, **kwargs)
+
+        return log_metrics
+
+    connector = getattr(trainer, "_logger_connector", None)
+    for owner, name, wrap in (
+        (trainer, "save_checkpoint", saving),
+        (connector, "log_metrics", logging),
+    ):
+        if definer := next((c for c in type(owner).__mro__ if name in vars(c)), None):
+            session.patches.wrap(definer, name, wrap)
+
+
+def _settings_of(trainer: Any) -> dict[str, Any]:
+    return {
+        "framework": "Lightning",
+        "model_class": type(trainer.lightning_module).__name__,
+        "precision": str(trainer.precision),
+        "strategy": type(trainer.strategy).__name__,
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+    }
+
+
+def _training_settings(trainer: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "optim": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
+    }
+    batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+    if isinstance(batch_size, int):
+        settings["batch_size"] = batch_size
+    # With no loader set up, Lightning would build one to answer.
+    steps = trainer.max_steps
+    if trainer.train_dataloader is not None and trainer.lightning_module.automatic_optimization:
+        steps = trainer.estimated_stepping_batches
+    if 0 < steps < float("inf"):
+        settings["max_steps"] = int(steps)
+    return settings
+
+
+_inherit_from_imported()  # LightningCLI checks the class before it makes an instance
