@@ -1,0 +1,1 @@
+"""Error logs and PyTorch memory snapshots, turned into findings. Never imports torch."""
