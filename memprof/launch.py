@@ -14,6 +14,8 @@ from memprof.program import Program, show_uncaught
 # The module whose import means that a framework is in use, and memprof's glue for it.
 FRAMEWORKS = {
     "transformers.trainer": "memprof.callbacks.trainer",
+    "lightning.pytorch.trainer.trainer": "memprof.callbacks.lightning",
+    "pytorch_lightning.trainer.trainer": "memprof.callbacks.lightning",
 }
 
 
