@@ -144,9 +144,10 @@ def device_caption(analysis: Analysis, device: DeviceSummary) -> str:
     label = device_label(analysis, device)
     if len(analysis.devices) == 1:
         return label
-    if highest_allocated(device) == max(map(highest_allocated, analysis.devices)):
-        return f"{label}, the fullest of {len(analysis.devices)} devices"
-    return f"{label}, which failed first"
+    failed = failed_first(analysis)
+    if failed and failed.rank == device.rank and len(analysis.recordings) > 1:
+        return f"{label}, which failed first"
+    return f"{label}, the fullest of {len(analysis.devices)} devices"
 
 
 def finding_place(analysis: Analysis, finding: Finding) -> str | None:
@@ -190,8 +191,10 @@ def share_of(size: int | None, whole: int | None) -> str:
 
 def _failure(analysis: Analysis, failed: Recording) -> Headline:
     who = f"Rank {failed.rank}" if world_size_of(analysis) > 1 else "The run"
-    details = []
-    if failed.end and failed.end.error and not any(f.kind == "oom" for f in analysis.findings):
+    details, verb = [], _FAILURES[failed.status]
+    if failed.end and (failed.end.error or "").startswith("KeyboardInterrupt"):
+        verb = "was interrupted"
+    elif failed.end and failed.end.error and not any(f.kind == "oom" for f in analysis.findings):
         details.append(failed.end.error.strip().partition("\n")[0][:300].rstrip(".") + ".")
     if failed.status == "killed" and (slot := failed.slot):
         figures = {
@@ -203,10 +206,10 @@ def _failure(analysis: Analysis, failed: Recording) -> Headline:
         if known := [f"{name} {text}" for name, text in figures.items() if text]:
             details.append(f"Last seen: {', '.join(known)}.")
     others = []
-    for status, word in STATUS_WORDS.items():
+    for status, word in (STATUS_WORDS | {"running": "running at the time of this report"}).items():
         if ranks := [r.rank for r in analysis.recordings if r.status == status and r is not failed]:
             others.append(f"{name_ranks(ranks)} {word}")
     if others:
         details.append(f"Others: {'; '.join(others)}.")
-    title = f"{who} {_FAILURES[failed.status]} {position(failed)}"
+    title = f"{who} {verb} {position(failed)}"
     return Headline("error", title, " ".join(details))

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memprof.analysis.finding import Finding
@@ -76,7 +77,7 @@ def _contents(analysis: Analysis, devices_shown: int) -> dict[str, Any]:
         "analysis": analysis,
         "text": text,
         "root": header.cwd,
-        "program": text.short_path(header.argv[0], header.cwd) if header.argv else "",
+        "program": Path(header.argv[0]).name if header.argv else "",
         "headline": outcome.headline(analysis),
         "tiles": _tiles(analysis, devices[0] if devices else None, host),
         "cards": [_card(analysis, painter, f, at) for at, f in enumerate(findings)],

@@ -125,9 +125,7 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
         terms = " + ".join(f"{format_size(p.bytes)} {p.label}" for p in parts if p.bytes)
         rows.append(("nvidia-smi", f"{format_size(device.driver.used)} = {terms or 0}"))
     if len(analysis.devices) > 1:
-        emptiest = min(analysis.devices, key=outcome.highest_allocated)
-        size = format_size(outcome.highest_allocated(emptiest))
-        rows.append(("lowest peak", f"{size} on {outcome.device_label(analysis, emptiest)}"))
+        rows.append(("peaks", _spread(analysis)))
     _, host = outcome.fullest_host(analysis)
     if host.rss:
         used = f"; in use {outcome.share_of(host.used, host.limit)}" if host.used else ""
@@ -136,3 +134,12 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
     if (more := len(analysis.notices) - NOTICES_LISTED) > 0:
         rows.append(("", f"and {more} more in the report"))
     return rows
+
+
+def _spread(analysis: Analysis) -> str:
+    ordered = sorted(analysis.devices, key=outcome.highest_allocated)
+    low, high = (format_size(outcome.highest_allocated(ordered[at])) for at in (0, -1))
+    if low == high:
+        return f"{high} on every device"
+    lowest, highest = (outcome.device_label(analysis, ordered[at]) for at in (0, -1))
+    return f"from {low} on {lowest} to {high} on {highest}"

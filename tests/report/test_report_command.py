@@ -126,3 +126,14 @@ def test_the_summary_and_page_survive_a_matplotlib_that_cannot_load(tmp_path):
     process = start_finish(Script(tmp_path).train(20).end(), "--print", MPLBACKEND="no-such")
     assert process.communicate()[0].startswith("memprof: Healthy")
     assert "Charts could not be drawn" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_notebook_shows_the_run_and_its_plot_once_each(tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    fine_tune(tmp_path, 20).end()
+    cells = [f"import memprof; run = memprof.load({str(tmp_path)!r}); run", "run.plot()"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(notebook)
+    (shown,), (plotted,) = (cell.outputs for cell in notebook.cells)
+    assert "<h1>Healthy" in shown.data["text/html"] and "image/png" in plotted.data

@@ -105,6 +105,12 @@ def test_a_failed_rank_leads_while_the_others_still_run(tmp_path):
     assert "Rank 1 failed in save, after step 20" in text
     assert "rank 0 running" in text
     assert "rank 1 cuda:1, which failed first" in text
+    assert "from 10.0 GiB on rank 1 cuda:1 to 11.5 GiB on rank 0 cuda:0" in text
+
+
+def test_ctrl_c_is_told_from_a_crash(tmp_path):
+    path = Script(tmp_path).train(20).end("error", error="KeyboardInterrupt", phase="forward")
+    assert headline(analysis_of(path)).title == "The run was interrupted in forward, after step 20"
 
 
 @pytest.mark.parametrize(
