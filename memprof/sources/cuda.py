@@ -1,5 +1,6 @@
 """The CUDA caching allocator's counters. Nothing here synchronizes or creates a context."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,65 +12,117 @@ from memprof.recording.schema import UNKNOWN
 from memprof.sources.cuda_peaks import PEAKS, Stats
 from memprof.sources.source import Reading, Stack
 
+# A user's history has C++ frames too, by default.
+_NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
+
 
 class _History:
-    """torch's memory history, which is one setting for the process and may be the user's."""
+    """torch's memory history: one setting for the process, ours only while the user has none."""
 
     def __init__(self) -> None:
+        self._wanted = False
         self._ours = False
+        self._switching = False
         self._patches = Patches()
 
     def start(self) -> None:
-        if not self._ours and not torch_private.cuda_history_is_on():
-            self._ours = torch_private.set_cuda_history(True)
-            if self._ours:
-                for owner, name in torch_private.cuda_history_calls():
-                    self._patches.wrap(owner, name, self._yield_to_user)
+        if not self._wanted:
+            self._wanted = True
+            for owner, name in torch_private.cuda_history_calls():
+                self._patches.wrap(owner, name, self._yield_to_user)
+            self._switch(True)
 
     def stop(self) -> None:
+        self._wanted = False
+        self._switch(False)
         self._patches.undo()
-        if self._ours:
-            self._ours = False
-            torch_private.set_cuda_history(False)
 
-    def _yield_to_user(self, real: Callable[..., None]) -> Callable[..., None]:
-        def record_history(*args: Any, **kwargs: Any) -> None:
-            self.stop()
-            real(*args, **kwargs)
+    def _switch(self, on: bool) -> None:
+        # A forked child has the parent's setting, but must not touch CUDA.
+        if on == self._ours or not torch.cuda.is_initialized():
+            return
+        if on and torch_private.cuda_history_is_on():
+            return
+        self._switching = True
+        try:
+            self._ours = torch_private.set_cuda_history(on) and on
+        finally:
+            self._switching = False
 
-        return record_history
+    def _yield_to_user(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        """The user's calls find history as the user left it, and ours resumes when theirs ends."""
+
+        def history_call(*args: Any, **kwargs: Any) -> Any:
+            if self._switching or not self._wanted:
+                return real(*args, **kwargs)
+            self._wanted = False
+            try:
+                self._switch(False)
+                return real(*args, **kwargs)
+            finally:
+                self._switch(True)
+                self._wanted = True
+
+        return history_call
+
+
+class _DriverCounters:
+    """cudaMallocAsync's counters are the driver's, and a call to it may spoil a graph capture."""
+
+    def __init__(self, read: Callable[[int, bool], Stats], patches: Patches) -> None:
+        self._read = read
+        self._lock = threading.RLock()
+        self._capturing = False
+        self._latest: dict[int, Stats] = {}
+        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._wrap_begin)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._wrap_end)
+
+    def read(self, index: int, cut: bool) -> Stats:
+        with self._lock:
+            if not self._capturing:
+                self._latest[index] = self._read(index, cut)
+            return self._latest.get(index, {})
+
+    def _wrap_begin(self, real: Callable[..., None]) -> Callable[..., None]:
+        def capture_begin(*args: Any, **kwargs: Any) -> None:
+            with self._lock:
+                real(*args, **kwargs)
+                self._capturing = True
+
+        return capture_begin
+
+    def _wrap_end(self, real: Callable[..., None]) -> Callable[..., None]:
+        def capture_end(*args: Any, **kwargs: Any) -> None:
+            try:
+                real(*args, **kwargs)
+            finally:
+                self._capturing = False
+
+        return capture_end
 
 
 class CudaDevices:
     """Finds the devices that this process uses, as it starts to use them."""
 
     def __init__(self) -> None:
+        self.native = True  # other allocators fill only allocated and reserved bytes, if any
+        self.sees_peaks = False
+        self.shortfall: str | None = None  # what cannot be measured, for the user
         self._history = _History()
+        self._patches = Patches()
+        self._read: Callable[[int, bool], Stats] = self._read_counters
         self._found: set[int] = set()
-        self._shares_peaks: bool | None = None
-        if self._ready():
-            for index in range(torch.cuda.device_count()):
-                self.stats(index, cut=True)  # peaks from before the profiler are not this run's
+        self._readable: bool | None = None  # unknown until CUDA is initialized
+        for index in self._in_use():
+            self.stats(index, cut=True)  # peaks from before the profiler are not this run's
 
     def new_sources(self) -> "list[CudaSource]":
-        if not self._ready():
-            return []
-        fresh = [
-            index
-            for index in range(torch.cuda.device_count())
-            if index not in self._found and _stat(self.stats(index), "reserved_bytes", "peak") > 0
-        ]
+        fresh = self._in_use()
         self._found.update(fresh)
         return [CudaSource(index, self) for index in fresh]
 
-    @property
-    def sees_peaks(self) -> bool:
-        return bool(self._shares_peaks)
-
     def stats(self, index: int, cut: bool = False) -> Stats:
-        if not self._shares_peaks:
-            return torch.cuda.memory_stats_as_nested_dict(index)
-        return PEAKS.cut(index) if cut else PEAKS.read(index)
+        return self._read(index, cut)
 
     def trace(self, on: bool) -> None:
         if on:
@@ -79,13 +132,59 @@ class CudaDevices:
 
     def close(self) -> None:
         self._history.stop()
-        if self._shares_peaks:
-            PEAKS.close()
+        self._patches.undo()
+        self.sees_peaks = False
 
-    def _ready(self) -> bool:
-        if self._shares_peaks is None and torch.cuda.is_initialized():
-            self._shares_peaks = PEAKS.open()
-        return self._shares_peaks is not None
+    def _in_use(self) -> list[int]:
+        """Others are only ever read: under cudaMallocAsync, a reset would create a context."""
+        if self._readable is None and torch.cuda.is_initialized():
+            self._readable = self._open()
+        return [
+            index
+            for index in range(torch.cuda.device_count() if self._readable else 0)
+            if index not in self._found and _stat(self.stats(index), "reserved_bytes", "peak") > 0
+        ]
+
+    def _open(self) -> bool:
+        try:
+            self.native = torch.cuda.get_allocator_backend() == "native"
+            torch.cuda.memory_stats_as_nested_dict(0)
+        except (AttributeError, RuntimeError):
+            self.shortfall = (
+                "The CUDA allocator in use gives no statistics, so GPU memory is not measured. "
+                "Steps and host memory are still recorded."
+            )
+            return False
+        self.sees_peaks = PEAKS.open()
+        if self.sees_peaks:
+            self._patches.on_undo(PEAKS.close)
+        else:
+            self.shortfall = (
+                "With this version of torch, GPU peaks cannot be read without changing your own, "
+                "so they are unknown."
+            )
+        if not self.native:
+            self._read = _DriverCounters(self._read_counters, self._patches).read
+        return True
+
+    def _read_counters(self, index: int, cut: bool) -> Stats:
+        if not self.sees_peaks:
+            return torch.cuda.memory_stats_as_nested_dict(index)
+        return PEAKS.cut(index) if cut else PEAKS.read(index)
+
+
+class _Total:
+    """A count that only rises, although the user's `reset_accumulated_memory_stats` zeroes it."""
+
+    def __init__(self) -> None:
+        self._total = self._last = 0
+
+    def update(self, count: int, is_cut: bool) -> int:
+        """Only cuts are remembered: reads come from any thread, and so out of order."""
+        total = self._total + (count - self._last if count >= self._last else count)
+        if is_cut:
+            self._total, self._last = total, count
+        return total
 
 
 def _stat(stats: Stats, name: str, metric: str) -> int:
@@ -103,15 +202,15 @@ class CudaSource:
         self.model: str | None = properties.name
         self.capacity: int | None = int(properties.total_memory * _memory_fraction(index))
         self.uuid = str(properties.uuid) if hasattr(properties, "uuid") else None
-        # cudaMallocAsync fills only allocated and reserved bytes, and keeps no history.
-        self.native = torch.cuda.get_allocator_backend() == "native"
+        self.native = devices.native
         self._devices = devices
+        self._allocations, self._retries = _Total(), _Total()
 
     def read(self) -> Reading:
-        return self._reading(self._devices.stats(self.index))
+        return self._reading(self._devices.stats(self.index), False)
 
     def cut(self) -> Reading:
-        return self._reading(self._devices.stats(self.index, cut=True))
+        return self._reading(self._devices.stats(self.index, cut=True), True)
 
     def trace(self, on: bool) -> None:
         if self.native:
@@ -122,20 +221,15 @@ class CudaSource:
         for segment in torch_private.cuda_segments() if self.native else []:
             if segment["device"] != self.index:
                 continue
-            address = segment["address"]
             for block in segment["blocks"]:
-                if block["state"] == "active_allocated" and block.get("frames"):
-                    frames = reversed(block["frames"])
-                    stack = tuple((f["filename"], f["line"], f["name"]) for f in frames)
-                    size = block.get("requested_size", block["size"])
-                    blocks[block.get("address", address)] = (size, stack)
-                address += block["size"]
+                if block["state"] == "active_allocated" and (stack := _python_stack(block)):
+                    blocks[block["address"]] = (block["requested_size"], stack)
         return blocks
 
     def close(self) -> None:
         """CudaDevices owns what was installed."""
 
-    def _reading(self, stats: Stats) -> Reading:
+    def _reading(self, stats: Stats, is_cut: bool) -> Reading:
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         requested = _stat(stats, "requested_bytes", "current") if self.native else UNKNOWN
         sees_peaks = self._devices.sees_peaks
@@ -146,13 +240,22 @@ class CudaSource:
             allocated["peak"] if sees_peaks else UNKNOWN,
             reserved["peak"] if sees_peaks else UNKNOWN,
             _stat(stats, "allocation", "current") if self.native else UNKNOWN,
-            max(_stat(stats, "allocation", "allocated"), 0),
-            stats.get("num_alloc_retries", 0),
+            self._allocations.update(max(_stat(stats, "allocation", "allocated"), 0), is_cut),
+            self._retries.update(stats.get("num_alloc_retries", 0), is_cut),
         )
+
+
+def _python_stack(block: dict[str, Any]) -> Stack:
+    return tuple(
+        (frame["filename"], frame["line"], frame["name"])
+        for frame in reversed(block.get("frames", ()))
+        if frame["filename"] and not frame["filename"].endswith(_NOT_PYTHON)
+    )
 
 
 def _memory_fraction(index: int) -> float:
     try:
-        return torch.cuda.get_per_process_memory_fraction(index)
-    except (AttributeError, RuntimeError):  # before torch 2.8, or another allocator
+        with torch.cuda.device(index):  # some versions' getter changes the current device
+            return torch.cuda.get_per_process_memory_fraction(index)
+    except (AttributeError, RuntimeError):  # an older torch, or another allocator
         return 1.0

@@ -13,30 +13,26 @@ from memprof import torch_private
 from memprof.patching import Patches
 
 Stats = dict[str, Any]
-Peaks = dict[tuple[str, str | None], int]  # by statistic and pool
-
-
-def _counters(stats: Stats) -> list[tuple[tuple[str, str | None], dict[str, int]]]:
-    found: list[tuple[tuple[str, str | None], dict[str, int]]] = []
-    for name, value in stats.items():
-        if type(value) is dict:
-            if "peak" in value:
-                found.append(((name, None), value))
-            elif "all" in value:
-                found += [((name, pool), counter) for pool, counter in value.items()]
-    return found
+Peaks = dict[Any, Any]  # nested as the statistics are, with a number for each counter
 
 
 def _carry(peaks: Peaks, stats: Stats) -> None:
-    for key, counter in _counters(stats):
-        if counter["peak"] > peaks.get(key, 0):
-            peaks[key] = counter["peak"]
+    for name, value in stats.items():
+        if type(value) is dict:
+            peak = value.get("peak")
+            if peak is None:
+                _carry(peaks.setdefault(name, {}), value)
+            elif peak > peaks.get(name, 0):
+                peaks[name] = peak
 
 
 def _raise_to(peaks: Peaks | None, stats: Stats) -> Stats:
-    if peaks:
-        for key, counter in _counters(stats):
-            counter["peak"] = max(counter["peak"], peaks.get(key, 0))
+    for name, carried in (peaks or {}).items():
+        if name in stats:
+            if type(carried) is dict:
+                _raise_to(carried, stats[name])
+            elif carried > stats[name]["peak"]:
+                stats[name]["peak"] = carried
     return stats
 
 
@@ -83,17 +79,26 @@ class SharedPeaks:
             return _raise_to(self._ours.pop(device, None), stats)
 
     def _users_stats(self, real: Callable[[int], Stats]) -> Callable[[int], Stats]:
+        installed = self._real
+
         def stats(device: int) -> Stats:
+            if self._real is not installed:  # undone, but left in the chain of a later patch
+                return real(device)
             with self._lock:
                 return _raise_to(self._users.get(device), real(device))
 
         return stats
 
     def _users_reset(self, real: Callable[[int], None]) -> Callable[[int], None]:
+        installed = self._real
+
         def reset(device: int) -> None:
+            if installed is None or self._real is not installed:
+                real(device)
+                return
             with self._lock:
-                if self._profiling and self._real is not None:
-                    _carry(self._ours.setdefault(device, {}), self._real[0](device))
+                if self._profiling:
+                    _carry(self._ours.setdefault(device, {}), installed[0](device))
                 real(device)
                 self._users.pop(device, None)
                 self._undo_if_idle()
@@ -101,7 +106,7 @@ class SharedPeaks:
         return reset
 
     def _undo_if_idle(self) -> None:
-        if not self._profiling and not any(self._users.values()):
+        if not self._profiling and not self._users:
             self._patches.undo()
             self._real = None
 

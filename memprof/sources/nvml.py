@@ -14,7 +14,7 @@ class DriverReading(NamedTuple):
 class Nvml:
     def __init__(self) -> None:
         self._library: Any = None
-        self._handles: dict[str, Any] = {}
+        self._handles: dict[str | None, Any] = {}
         # Not only NVMLError: the import fails in its own ways where `pynvml` is shadowed.
         with contextlib.suppress(Exception):
             import pynvml
@@ -23,16 +23,22 @@ class Nvml:
             self._library = pynvml
 
     def read(self, uuid: str | None) -> DriverReading | None:
-        if self._library is None or uuid is None:
+        if self._library is None:
             return None
         try:
-            handle = self._handle(uuid)
-            memory = self._library.nvmlDeviceGetMemoryInfo(handle)
+            handle = self._handles.get(uuid) or self._find(uuid)
+            if handle is None:
+                return None
+            if uuid is not None:  # a guess is made afresh: the process may take a second card
+                self._handles[uuid] = handle
+            total, used = self._total_and_used(handle)
         except self._library.NVMLError:
             return None
-        if not memory.total:  # unified memory
+        if not total:  # unified memory
             return None
-        return DriverReading(memory.total, memory.total - memory.free, self._own_use(handle))
+        # In a container NVML may list the host's process ids, or ours with no memory.
+        own = next((process.usedGpuMemory or None for process in self._ours_on(handle)), None)
+        return DriverReading(total, used, own)
 
     def close(self) -> None:
         library, self._library = self._library, None
@@ -40,20 +46,52 @@ class Nvml:
             with contextlib.suppress(library.NVMLError):
                 library.nvmlShutdown()
 
-    def _handle(self, uuid: str) -> Any:
+    def _find(self, uuid: str | None) -> Any:
         """By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA's ordering."""
-        if uuid not in self._handles:
+        nvml = self._library
+        if uuid is None:  # torch 2.4
+            indices = range(nvml.nvmlDeviceGetCount())
+            card = self._only_candidate([nvml.nvmlDeviceGetHandleByIndex(at) for at in indices])
+        else:
             bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
             try:
-                self._handles[uuid] = self._library.nvmlDeviceGetHandleByUUID(f"GPU-{bare}")
-            except self._library.NVMLError:
-                self._handles[uuid] = self._library.nvmlDeviceGetHandleByUUID(f"MIG-{bare}")
-        return self._handles[uuid]
+                card = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare}".encode())
+            except nvml.NVMLError:
+                return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare}".encode())
+        if card is None or not self._is_partitioned(card):
+            return card
+        instances = []
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with contextlib.suppress(nvml.NVMLError):
+                instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
+        return self._only_candidate(instances)
 
-    def _own_use(self, handle: Any) -> int | None:
-        """In a container NVML may list the host's process ids, or ours with no memory."""
+    def _only_candidate(self, handles: list[Any]) -> Any:
+        if len(handles) > 1:
+            handles = [handle for handle in handles if self._ours_on(handle)]
+        return handles[0] if len(handles) == 1 else None
+
+    def _is_partitioned(self, card: Any) -> bool:
+        """Such a card's own figures cover every MIG instance on it."""
+        try:
+            return bool(self._library.nvmlDeviceGetMigMode(card)[0])
+        except self._library.NVMLError:
+            return False
+
+    def _total_and_used(self, handle: Any) -> tuple[int, int]:
+        """Without the driver's own share, which neither nvidia-smi's use nor CUDA's total has."""
+        nvml = self._library
+        try:
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+            total = memory.total - memory.reserved
+        except (nvml.NVMLError, AttributeError, TypeError):  # an older driver or binding
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            total = memory.total
+        return total, total - memory.free
+
+    def _ours_on(self, handle: Any) -> list[Any]:
         try:
             processes = self._library.nvmlDeviceGetComputeRunningProcesses(handle)
         except self._library.NVMLError:
-            return None
-        return next((p.usedGpuMemory or None for p in processes if p.pid == os.getpid()), None)
+            return []
+        return [process for process in processes if process.pid == os.getpid()]
