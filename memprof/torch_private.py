@@ -116,7 +116,11 @@ def cuda_history_is_on() -> bool:
 
 
 def cuda_history_calls() -> list[tuple[Any, str]]:
-    names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+    names = (
+        "_cuda_record_memory_history",
+        "_cuda_record_memory_history_legacy",
+        "_cuda_isHistoryEnabled",
+    )
     return [(torch._C, name) for name in names if hasattr(torch._C, name)]
 
 

@@ -3,12 +3,27 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 
+from memprof.analysis.batch_spikes import find_batch_spikes
+from memprof.analysis.cycle_garbage import find_cycle_garbage
+from memprof.analysis.eval_residue import find_eval_residue
+from memprof.analysis.eval_spikes import find_eval_spikes
 from memprof.analysis.finding import Finding
+from memprof.analysis.fragmentation import find_fragmentation
+from memprof.analysis.host_leaks import find_host_leaks
+from memprof.analysis.leaks import find_leaks
 from memprof.recording.model import DeviceSeries, Recording
 
 Detector = Callable[[Recording, DeviceSeries], Iterable[Finding]]
 
-DETECTORS: tuple[Detector, ...] = ()
+DETECTORS: tuple[Detector, ...] = (
+    find_leaks,
+    find_eval_spikes,
+    find_eval_residue,
+    find_cycle_garbage,
+    find_batch_spikes,
+    find_host_leaks,
+    find_fragmentation,
+)
 
 
 def findings_of(recording: Recording) -> list[Finding]:

@@ -1,10 +1,234 @@
+"""Looks for who holds memory while the program runs: once `main()` returns, the holders are gone.
+
+It only gathers evidence. Verdicts come from the recording, in `memprof.analysis`.
+"""
+
+import contextlib
+import functools
+import gc
+import time
+from collections.abc import Iterator
+
+from memprof.capture.alerts import Alerts
+from memprof.capture.cycles import find_cycle
+from memprof.capture.holders import Census, take_census
+from memprof.capture.journal import Journal
+from memprof.capture.landmarks import Landmarks
+from memprof.capture.meter import PEAK, Meter, Stretch
+from memprof.capture.models import Models
+from memprof.capture.passes import Passes
+from memprof.capture.stacks import current_stack, ranked_sites
+from memprof.capture.suspicion import WINDOW, Budget, Trend
+from memprof.capture.watchlist import UNREACHED, Blocks, Watchlist
+from memprof.recording.schema import Cycle, Holder, Look, Site
+from memprof.units import KIB, MIB
+
+FIRST_LOOKS = (2, 8)  # a baseline, and a look for what no counter shows, such as graph nodes
+SECONDS_PER_TRACED_ALLOCATION = 5e-6
+LONGEST_WAIT_SECONDS = 120.0
+QUIET_STEPS = 256
+TRACED_EVALUATIONS = 2
+CHECKED_EVALUATIONS = 4
+MOST_DEEP_SEARCHES = 3
+MOST_EVAL_LOOKS = 4
+HOST_GROWTH = 64 * MIB
+
+
+class _Device:
+    def __init__(self, name: str, landmarks: Landmarks) -> None:
+        self.floor, self.blocks = Trend(), Trend()
+        self.watchlist = Watchlist(name, landmarks)
+        self.floor_at_look = self.floor_at_step = self.allocations = self.training_peak = 0
+        self.floor_before_eval: int | None = None
+        self.collections = 0  # that freed tensors
+        self.has_cycle = False
+
+
 class Investigator:
-    is_tracing = False
+    def __init__(self, journal: Journal, meter: Meter, models: Models) -> None:
+        self.is_tracing = False
+        self.budget = Budget()
+        self.alerts = Alerts(journal, self.budget)
+        self._journal = journal
+        self._meter = meter
+        self._models = models
+        self._landmarks = Landmarks()
+        self._devices: dict[int, _Device] = {}
+        self._library_modules: set[str] = set()
+        self._appointments = set(FIRST_LOOKS)
+        self._has_traced = self._has_risen = self._has_moved = self._searched_libraries = False
+        self._look_row = self._episode_row = self._suspicion_row = self._rss_at_look = 0
+        self._look_time = time.monotonic()
+        self._evaluations = self._eval_looks = self._deep_searches = self._trace_until = 0
 
-    def __init__(self, *a):
-        pass
+    def census(self) -> tuple[int, int]:
+        """Bytes and number of the CPU storages within reach, where nothing counts them exactly."""
+        with _collector_paused():
+            reached = self._take_census(self._library_modules).reached
+        sizes = [size for (device, _), size in reached.items() if device == "cpu"]
+        return sum(sizes), len(sizes)
 
-    def eval_batch_begins(self, *a):
-        pass
+    def phase_changed(self, phase: str) -> None:
+        self._landmarks.add(current_stack(), phase)
 
-    evaluation_ended = step_ended = eval_batch_begins
+    def step_ended(self, totals: dict[str, Stretch], rss: int, freed: dict[int, int]) -> None:
+        row, is_urgent = self._journal.rows, False
+        for index, source in self._meter.sources.items():
+            device, now = self._device(index), self._meter.latest[index]
+            if row > 1:
+                self._has_risen |= device.floor.add(now.requested, row)
+                self._has_risen |= device.blocks.add(now.blocks, row)
+            self._has_moved |= now.requested != device.floor_at_look
+            is_urgent |= row > 2 and now.requested - device.floor_at_look > (
+                (source.capacity or float("inf")) / 50
+            )
+            peak = max((s[index][PEAK] for s in totals.values() if index in s), default=0)
+            self.alerts.step_ended(peak, device.training_peak, now.retries, rss)
+            device.training_peak = max(device.training_peak, peak)
+            self._follow_up(device, now.requested, freed[index], row)
+            device.floor_at_step = now.requested
+        self._has_moved |= rss - self._rss_at_look > HOST_GROWTH
+        if (is_urgent or self._is_due(row)) and self.budget.is_left and self._can_look():
+            with self.budget.charged(), _collector_paused():
+                self._look(row)
+            self._rss_at_look = rss
+        self._trace(self._wants_tracing(row))
+        self.alerts.review_if_due()
+
+    def large_batch_begins(self) -> None:
+        """It may be a spike, which will not come again: trace it now."""
+        if self.budget.is_left:
+            self._trace(True)
+
+    def lines_of_activations(self) -> list[Site]:
+        """Called as a large batch's backward begins, when its activations are all alive."""
+        with self.budget.charged():
+            return ranked_sites(b for i in self._meter.sources for b in self._blocks(i).values())
+
+    def eval_batch_begins(self, passes: Passes) -> None:
+        is_early = self._evaluations < TRACED_EVALUATIONS
+        was_tracing = self.is_tracing
+        self._trace((is_early and self.budget.is_left) or self._wants_tracing(self._journal.rows))
+        if self.is_tracing and not was_tracing:
+            self.phase_changed("eval")
+        for index, piled in passes.piled.items():
+            least = max(self._device(index).training_peak / 4, 4 * passes.piled_at_look, 64 * KIB)
+            if piled > least and passes.batches > 2 and self._eval_looks < MOST_EVAL_LOOKS:
+                self._eval_looks += 1
+                passes.piled_at_look = piled
+                with self.budget.charged(), _collector_paused():
+                    census, watchlist = self._take_census(set()), self._device(index).watchlist
+                    holder = watchlist.biggest_newcomer(census, self._blocks(index))
+                if holder is not None and 2 * holder.bytes > piled:
+                    passes.holders[index] = holder
+
+    def evaluation_ended(self, passes: Passes) -> None:
+        self._evaluations += 1
+        for index, values in passes.stretch.items():
+            if index in self._meter.sources:
+                device = self._device(index)
+                self.alerts.evaluation_ended(values[PEAK], device.training_peak)
+                if self._evaluations <= CHECKED_EVALUATIONS and self._journal.rows:
+                    device.floor_before_eval = device.floor_at_step
+        self._trace(self._wants_tracing(self._journal.rows))
+
+    def _follow_up(self, device: _Device, floor: int, freed: int, row: int) -> None:
+        """Book looks after an evaluation that left something, or when the collector frees some."""
+        if device.floor_before_eval is not None:
+            if floor > device.floor_before_eval:
+                self._appointments |= {row + 1, row + 1 + WINDOW}
+            device.floor_before_eval = None
+        if freed > KIB and row > 2 and not device.has_cycle:
+            device.collections += 1
+            if device.collections in (2, 8):
+                self._appointments |= {row + 1, row + 3}
+                self._trace_until = row + 3
+
+    def _is_due(self, row: int) -> bool:
+        """Looks thin out as a suspicion drags on, so that their number grows as its logarithm."""
+        if row >= min(self._appointments, default=row + 1):
+            return True
+        if self._has_risen or any(device.watchlist.grown for device in self._devices.values()):
+            if row - self._suspicion_row > QUIET_STEPS:
+                self._episode_row = row
+            self._suspicion_row = row
+            waited = row - self._look_row
+            return waited >= max(WINDOW, (row - self._episode_row) // 5) or (
+                waited >= WINDOW and time.monotonic() - self._look_time > LONGEST_WAIT_SECONDS
+            )
+        return self._has_moved and row > FIRST_LOOKS[-1] and row >= 1.5 * self._look_row
+
+    def _can_look(self) -> bool:
+        return any(self._meter.latest[index].requested >= 0 for index in self._meter.sources)
+
+    def _look(self, row: int) -> None:
+        census = self._take_census(self._library_modules)
+        for index, source in self._meter.sources.items():
+            device, now = self._device(index), self._meter.latest[index]
+            blocks = functools.cache(functools.partial(self._blocks, index))
+            holders = device.watchlist.update(census, now, row, blocks)
+            self._journal.event(Look(index, holders, census.complete))
+            device.floor_at_look = now.requested
+            for key in device.watchlist.grown:
+                self.alerts.holder_grew(key.path, len(device.watchlist.watched[key].grew_at))
+            if self._has_lost_track(device):
+                self._deep_searches += 1
+                if path := find_cycle(source.name, census.reached):
+                    sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, census, blocks()))
+                    self._journal.event(Cycle(index, Holder(path, "", 0, 0, sites=sites)))
+                    device.has_cycle = True
+                elif not self._searched_libraries and not device.collections:
+                    self._searched_libraries = True
+                    self._library_modules = self._take_census(None).library_modules
+        self._appointments = {later for later in self._appointments if later > row}
+        self._has_risen = self._has_moved = False
+        self._look_row, self._look_time = row, time.monotonic()
+
+    def _has_lost_track(self, device: _Device) -> bool:
+        """Whether memory that the walk cannot reach keeps appearing."""
+        if device.has_cycle or self._deep_searches >= MOST_DEEP_SEARCHES:
+            return False
+        if UNREACHED not in device.watchlist.grown:
+            return False
+        return len(device.watchlist.watched[UNREACHED].grew_at) >= 2 or device.collections >= 2
+
+    def _wants_tracing(self, row: int) -> bool:
+        wanting = [device for device in self._devices.values() if device.watchlist.wants_lines(row)]
+        if self.budget.is_left:
+            return bool(wanting) or row < self._trace_until
+        return any(device.floor.expects_rise(row) for device in wanting)
+
+    def _trace(self, on: bool) -> None:
+        if on or self.is_tracing:
+            for index in self._meter.sources:
+                device, allocations = self._device(index), self._meter.latest[index].allocations
+                if self.is_tracing:
+                    traced = max(allocations - device.allocations, 0)
+                    self.budget.charge(traced * SECONDS_PER_TRACED_ALLOCATION)
+                device.allocations = allocations
+            self._meter.trace(on)
+            self.is_tracing = on
+            self._has_traced = True
+
+    def _blocks(self, index: int) -> Blocks:
+        return self._meter.sources[index].traced_blocks() if self._has_traced else {}
+
+    def _take_census(self, library_modules: set[str] | None) -> Census:
+        return take_census(self._models.state(self._journal.rows), library_modules)
+
+    def _device(self, index: int) -> _Device:
+        if index not in self._devices:
+            self._devices[index] = _Device(self._meter.sources[index].name, self._landmarks)
+        return self._devices[index]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The walk's own objects would set off collections, and free what is being counted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

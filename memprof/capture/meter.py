@@ -56,6 +56,8 @@ class Meter:
     def find_gpus(self) -> None:
         for source in self._cuda.new_sources():
             self._add(source)
+        if self._cuda.shortfall:
+            self._journal.notice(self._cuda.shortfall)
 
     def model_runs_on(self, devices: set[str]) -> None:
         """Called with the devices of each new model's parameters."""
@@ -65,9 +67,11 @@ class Meter:
         if unsupported := sorted(kinds - {"cpu", "cuda"}):
             self._unmeasured = unsupported[0]
             self._journal.notice(
-                f"Devices of type {unsupported[0]} are not supported, so their memory is not measured. "
+                f"The {unsupported[0]} device is not supported, so its memory is not measured. "
                 "Steps and host memory are still recorded."
             )
+        elif "cuda" in kinds and not has_gpu:
+            self._unmeasured = min(name for name in devices if name.startswith("cuda"))
         if unsupported or "cuda" in kinds:
             self._stop_cpu()
         elif "cpu" in kinds and self._cpu is None and (not has_gpu or not self._journal.rows):
@@ -114,7 +118,7 @@ class Meter:
             if isinstance(source, CensusSource):
                 self._journal.notice(
                     "The C counter is not available (it needs Linux, and a C compiler at install "
-                    "time), so CPU peaks and allocating lines are unknown. Live tensors are counted."
+                    "time), so CPU peaks and allocating lines are unknown."
                 )
 
     def declare_unmeasured(self) -> int:

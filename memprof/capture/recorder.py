@@ -27,6 +27,7 @@ from memprof.sources.source import Stack
 
 SAMPLED_STEPS = 2  # the first has no optimizer state yet
 MOST_SAMPLES = 8
+LARGE_BATCH = 1.3  # times the largest so far
 EVALUATIONS_IN_FULL = 8
 DEVICE_SEARCH_SECONDS = 1.0
 
@@ -61,7 +62,8 @@ class Recorder:
         self._elements = self._most_elements = self._largest_in_step = 0
         self._inputs: schema.Shapes = {}
         self._input_stack: Stack = ()
-        self._batch_peak = 0
+        self._batch_peak, self._batch_is_large = 0, False
+        self._batch_sites: list[schema.Site] = []
         self._evaluations: Counter[int] = Counter()
         self._eval_peaks: dict[int, int] = {}
         self._peaks_since_asked: dict[str, int] = {}
@@ -110,6 +112,9 @@ class Recorder:
             self._monitor.show(phase, fullest.allocated, reserved)
         if self.sampler.active and phase.startswith("optimizer"):
             self.composer.sample_before_update()
+        if phase == "backward" and self._batch_is_large:
+            self._batch_is_large = False
+            self._batch_sites = self.looking.run(self.investigator.lines_of_activations) or []
         if self.investigator.is_tracing:
             self.looking.run(self.investigator.phase_changed, phase)
 
@@ -127,6 +132,9 @@ class Recorder:
                 self.composer.sample_before_pass()
         if elements > self._largest_in_step:
             self._largest_in_step, self._inputs = elements, tensors.shapes_of(inputs)
+        if self.rows >= SAMPLED_STEPS and elements > LARGE_BATCH * self._most_elements:
+            self._batch_is_large = True
+            self.looking.run(self.investigator.large_batch_begins)
         if elements > self._most_elements or not self._input_stack:
             self._most_elements, self._input_stack = elements, current_stack()
 
@@ -190,7 +198,10 @@ class Recorder:
         peak = max((values[PEAK] for stretch in passes for values in stretch.values()), default=0)
         if self.rows == 1 or peak > self._batch_peak * 1.02 > 0:
             self._batch_peak = peak
-            self._journal.event(schema.Batch(self._inputs, calling_sites(self._input_stack)))
+            sites = {(s.file, s.line): s for s in self._batch_sites[:2]}
+            sites.update({(s.file, s.line): s for s in calling_sites(self._input_stack)})
+            self._journal.event(schema.Batch(self._inputs, list(sites.values())))
+        self._batch_sites = []
 
     def _write_evaluation(self, passes: Passes, device: int, values: list[int]) -> None:
         """Rows say when every evaluation ran. Details go in for the first few, and new peaks."""

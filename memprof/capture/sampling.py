@@ -164,7 +164,7 @@ class Sampler:
         if not storages:
             return
         # A weight may be a view into a larger buffer; its gradient is not.
-        size = min(sum(s.nbytes() for s in storages), weight.numel() * weight.element_size())
+        size = min(sum(s.nbytes() for s in storages), tensors.own_bytes(weight))
         device = tensors.key_of(storages[0])[0]
 
         @torch_private.never_compiled
@@ -207,8 +207,10 @@ class Sampler:
 
 def _named_modules(root: Any, with_prefix: bool) -> list[tuple[str, Any]]:
     kind = class_name(type(root))
-    found = torch.nn.Module.named_modules(root, prefix=kind if with_prefix else "")
-    return [(name or kind, module) for name, module in found]
+    return [
+        (f"{kind}.{name}" if name and (with_prefix or name[0].isdigit()) else name or kind, module)
+        for name, module in torch.nn.Module.named_modules(root)
+    ]
 
 
 def _weight_bytes(module: Any, device: str) -> int:
@@ -217,7 +219,7 @@ def _weight_bytes(module: Any, device: str) -> int:
         parts = [part for p in parameters_of(module) for part in local_parts(p)]
         state.count(state.parameters, parts)
         # Under FSDP and ZeRO, weights are views into one buffer that many modules share.
-        return min(state.parameters[device], sum(p.numel() * p.element_size() for p in parts))
+        return min(state.parameters[device], sum(map(tensors.own_bytes, parts)))
 
 
 def _describe(output: Any) -> list[Output]:

@@ -45,12 +45,16 @@ def device_name(tensor: Any) -> str:
     return str(Tensor.device.__get__(tensor))
 
 
+def own_bytes(tensor: Any) -> int:
+    return Tensor.numel(tensor) * Tensor.element_size(tensor)
+
+
 def key_of(storage: Any) -> StorageKey:
     return str(storage.device), storage.data_ptr()
 
 
 def storages_of(tensor: Any, depth: int = 0) -> list[Any]:
-    """The real, non-empty storages behind a tensor: a shard's local one, a sparse tensor's parts."""
+    """The real, non-empty storages behind a tensor, such as a sharded tensor's local one."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         inner = [value for _, value in attributes_of(tensor) if is_tensor(value)]
         if inner and depth < 3:

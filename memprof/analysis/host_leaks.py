@@ -1,0 +1,105 @@
+"""Host memory that keeps growing, beyond what tensors on the CPU explain."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memprof.analysis import advice
+from memprof.analysis.capacity import ends_too_late, runs_out
+from memprof.analysis.finding import Finding, Severity
+from memprof.analysis.growth import Growth, growth_of
+from memprof.analysis.tracks import tracks_of
+from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import HostSample
+from memprof.units import KIB, MIB, format_size
+
+LEAST_STEPS = 40
+LEAST_GROWTH = 64 * MIB
+PARTS = 6
+
+
+def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
+    chain = _graph_chain(recording, series)
+    trend = _rss_trend(recording, series) if series is recording.devices[0] else None
+    if trend is None:
+        if chain is not None:
+            yield _finding(chain, "note", "It holds no tensor data, only host memory.", series)
+        return
+    first_row, rate = trend
+    host = recording.last(HostSample)
+    steps_left = None
+    if host and host.limit and host.used is not None:
+        steps_left = int(max(host.limit - host.used, 0) / rate)
+    severity: Severity = "error" if ends_too_late(recording, series, steps_left) else "warning"
+    if rate < KIB:
+        severity = "note"
+    growth = f"Host memory grows by {format_size(rate)} a step."
+    growth += runs_out(series, steps_left, "It")
+    if chain is not None:
+        finding = _finding(chain, severity, growth, series)
+    else:
+        finding = Finding(
+            kind="host_leak",
+            severity=severity,
+            cause="rss_growth",
+            summary=f"Host leak: {growth[0].lower()}{growth[1:]}",
+            fix=(
+                "Look for a list or cache that gains Python objects, arrays or CPU copies on "
+                "every step. `tracemalloc` or memray can name the line."
+            ),
+            step=series.step_at(first_row),
+            _rows=(first_row, len(series) - 1),
+        )
+    finding.bytes = round(rate * (len(series) - first_row))
+    finding.bytes_per_step, finding.steps_left = round(rate), steps_left
+    yield finding
+
+
+def _graph_chain(recording: Recording, series: DeviceSeries) -> Growth | None:
+    """`total += loss` after backward: the graph's tensors are freed, but its nodes stay."""
+    chains = []
+    for track in tracks_of(recording, series):
+        chain = growth_of(track, series, of_nodes=True)
+        if chain is not None:
+            size = track.bytes[-1] - track.bytes[-len(chain.rows)]
+            if size < KIB * (chain.rows[-1] - chain.rows[0]):
+                chains.append(chain)
+    return max(chains, key=lambda chain: chain.per_step, default=None)
+
+
+def _finding(chain: Growth, severity: Severity, remark: str, series: DeviceSeries) -> Finding:
+    return Finding(
+        kind="host_leak",
+        severity=severity,
+        cause="graph_nodes",
+        summary=f"Host leak: {chain.per_step:,.0f} autograd nodes are kept every step. {remark}",
+        fix=advice.graph_fix(chain.track),
+        phase=chain.track.phase,
+        step=series.step_at(chain.onset),
+        period=chain.period,
+        sites=chain.track.sites,
+        holder=chain.track.path,
+        _holder_note=f"{chain.track.nodes[-1]:,} graph nodes",
+        _rows=(int(chain.rows[0]), len(series) - 1),
+    )
+
+
+def _rss_trend(recording: Recording, series: DeviceSeries) -> tuple[int, float] | None:
+    """First row and bytes a step, if the lower edge rises in every part and does not slow.
+
+    The whole run is tried, after its warm-up, and then its last part, for a leak that starts late.
+    """
+    for first_row in (len(series) // 10 + 5, len(series) * 2 // 3):
+        rss = series.rss[first_row:]
+        if len(rss) < LEAST_STEPS:
+            break
+        rises = np.diff([part.min() for part in np.array_split(rss, PARTS)])
+        tensors = 0
+        for device in recording.devices:
+            if device.device.name == "cpu":  # malloc wastes some beside each tensor that is kept
+                parts = np.array_split(device.floor[first_row:], PARTS)
+                tensors = max(3 * int(parts[-1].max() - parts[0].max()), 0)
+        is_sustained = rises.min() > 0.25 * rises.mean() and rises[-2:].sum() > rises[:2].sum() / 2
+        if is_sustained and rises.sum() - tensors >= LEAST_GROWTH:
+            return first_row, float(rises.mean() * PARTS / len(rss))
+    return None

@@ -1,0 +1,63 @@
+"""When a look is worth its cost."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator
+
+WINDOW = 4
+WINDOWS_REMEMBERED = 16
+FREE_SECONDS = 4.0
+SHARE_OF_RUN = 0.01
+
+
+class Budget:
+    """CPU time for investigating: a fixed allowance, and a share of the run so far."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._spent = 0.0
+
+    @property
+    def is_left(self) -> bool:
+        return self._spent < FREE_SECONDS + SHARE_OF_RUN * (time.monotonic() - self._started)
+
+    def charge(self, seconds: float) -> None:
+        self._spent += seconds
+
+    @contextlib.contextmanager
+    def charged(self) -> Iterator[None]:
+        started = time.thread_time()
+        try:
+            yield
+        finally:
+            self._spent += time.thread_time() - started
+
+
+class Trend:
+    """Notices when a series' lower edge reaches a new high. Noise seldom does that; leaks do."""
+
+    def __init__(self) -> None:
+        self.rises: deque[int] = deque(maxlen=2)  # rows
+        self._window: list[int] = []
+        self._lows: deque[int] = deque(maxlen=WINDOWS_REMEMBERED)
+
+    def add(self, value: int, row: int) -> bool:
+        if value < 0:
+            return False
+        self._window.append(value)
+        if len(self._window) < WINDOW:
+            return False
+        low = min(self._window)
+        self._window.clear()
+        has_risen = low > max(self._lows, default=low)
+        self._lows.append(low)
+        if has_risen:
+            self.rises.append(row)
+        return has_risen
+
+    def expects_rise(self, row: int) -> bool:
+        """Whether the next of some rare, regular rises is about due."""
+        if len(self.rises) < 2 or (period := self.rises[1] - self.rises[0]) < 16 * WINDOW:
+            return False
+        return -4 * WINDOW <= row - self.rises[1] - period <= 0
