@@ -1,7 +1,7 @@
 """`MemProfLightningCallback`, for both `lightning` and `pytorch_lightning`.
 
-Lightning has no event for the start of logging or saving, so those two methods are wrapped from
-`setup` to `teardown`. They are wrapped on the class, since a trainer must stay picklable.
+Lightning has no event for logging, saving or the very end of an evaluation, so those methods are
+wrapped from `setup` to `teardown`. That is done on their classes, to keep trainers picklable.
 """
 
 import functools
@@ -45,15 +45,17 @@ class MemProfLightningCallback(_Base):
         self._output_dir = checked_folder(output_dir)
         self._session = Session()
         self._step = 0
+        self._sees_loops_return = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if _callback_of(trainer) is not self:
             return  # the first of two does the work
         session = self._session
         is_outermost = not session.is_open
-        session.begin(self._output_dir or _default_folder(trainer), trains=stage == "fit")
+        session.begin(trainer, self._output_dir or _default_folder(trainer), stage == "fit")
         if is_outermost:
             session.tell(lambda _: _wrap_log_and_save(trainer, session))
+            self._sees_loops_return = bool(session.tell(lambda _: self._wrap_eval_loops(trainer)))
             session.add_settings(lambda: _settings_of(trainer))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -61,23 +63,29 @@ class MemProfLightningCallback(_Base):
         self._session.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._session.raised(exception, phase=None)
-        self._session.leave("eval")
+        self._session.raised(exception, "eval")
         self._session.end(exception)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._step = trainer.global_step
-        self._session.training_begins(self._step)
+        self._session.training_begins(self._step, owns_steps=pl_module.automatic_optimization)
         self._session.add_settings(lambda: _training_settings(trainer))
 
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._session.step_begins()
 
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if trainer.global_step == self._step:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        has_updated, self._step = trainer.global_step != self._step, trainer.global_step
+        if not pl_module.automatic_optimization:
+            # A batch may hold several updates, or ones that Lightning never counts.
+            self._session.batch_ends()
+            if has_updated:
+                self._session.training_begins(self._step, owns_steps=False)
+        elif has_updated:
+            self._session.step_ends(self._step)
+        else:
+            self._session.batch_ends()
             return  # gradients are still being accumulated
-        self._step = trainer.global_step
-        self._session.step_ends(self._step)
         every = trainer.log_every_n_steps
         if every and (_logger_step(trainer) + 1) % every == 0:
             self._send_peaks(trainer)
@@ -86,25 +94,43 @@ class MemProfLightningCallback(_Base):
         self._session.enter("eval")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._session.leave("eval")
-        if not trainer.sanity_checking:
-            self._send_peaks(trainer)
-
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._session.enter("eval")
-
-    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        self._session.leave("eval")
+        if not self._sees_loops_return:
+            self._evaluation_ends(trainer)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._session.enter("eval", entry="predict")
 
-    def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
+    on_test_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def _evaluation_ends(self, trainer: Any) -> None:
         self._session.leave("eval")
+        if not trainer.sanity_checking:
+            self._send_peaks(trainer)
+
+    def _wrap_eval_loops(self, trainer: Any) -> bool:
+        """At `on_validation_end` the last batch is alive, and the module has yet to tidy up."""
+
+        def wrap(original: Method) -> Method:
+            @functools.wraps(original)
+            def run(loop: Any, *args: Any, **kwargs: Any) -> Any:
+                result = original(loop, *args, **kwargs)
+                if _callback_of(loop.trainer) is self:
+                    self._evaluation_ends(loop.trainer)
+                return result
+
+            return run
+
+        loops = [getattr(trainer, name, None) for name in ("validate_loop", "predict_loop")]
+        if not all(hasattr(loop, "run") and hasattr(loop, "trainer") for loop in loops):
+            return False
+        for loop in loops:
+            _wrap_method(self._session.patches, loop, "run", wrap)
+        return True
 
     def _send_peaks(self, trainer: Any) -> None:
         """Straight to the loggers: `self.log` would add them to the results that callers get."""
-        if not trainer.loggers or trainer.fast_dev_run:
+        if not trainer.loggers or not trainer.log_every_n_steps:
             return
 
         def send(peaks: dict[str, float]) -> None:
@@ -187,13 +213,15 @@ def _wrap_log_and_save(trainer: Any, session: Session) -> None:
 
         return log_metrics
 
-    connector = getattr(trainer, "_logger_connector", None)
-    for owner, name, wrap in (
-        (trainer, "save_checkpoint", saving),
-        (connector, "log_metrics", logging),
-    ):
-        if definer := next((c for c in type(owner).__mro__ if name in vars(c)), None):
-            session.patches.wrap(definer, name, wrap)
+    _wrap_method(session.patches, trainer, "save_checkpoint", saving)
+    _wrap_method(
+        session.patches, getattr(trainer, "_logger_connector", None), "log_metrics", logging
+    )
+
+
+def _wrap_method(patches: Patches, instance: Any, name: str, wrap: Method) -> None:
+    if definer := next((c for c in type(instance).__mro__ if name in vars(c)), None):
+        patches.wrap(definer, name, wrap)
 
 
 def _settings_of(trainer: Any) -> dict[str, Any]:

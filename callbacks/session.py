@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import re
+import weakref
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from memprof import profiler
@@ -13,8 +15,6 @@ from memprof.units import MIB
 
 if TYPE_CHECKING:
     from memprof.capture.recorder import Recorder
-
-METRIC_PREFIX = "memprof/"
 
 
 def checked_folder(output_dir: Any) -> str | os.PathLike[str] | None:
@@ -30,8 +30,11 @@ class Session:
         self.profiler: profiler.Profiler | None = None
         self.patches = Patches()  # undone at the outermost `end`
         self.trackers = Guard("logging to experiment trackers", warn)
+        self._trainer: Callable[[], Any] = lambda: None
         self._depth = 0
-        self._owns_steps = False
+        self._trains = self._owns_steps = False
+        self._unsent_peaks: dict[str, int] = {}
+        self._eval_peak_is_sent = False
 
     def __reduce__(self) -> tuple[type["Session"], tuple[()]]:
         """A callback is pickled or deep-copied along with its trainer; its session stays here."""
@@ -41,36 +44,47 @@ class Session:
     def is_open(self) -> bool:
         return self._depth > 0
 
-    def begin(self, folder: str | os.PathLike[str], trains: bool) -> None:
-        """Evaluating after training, or before it, carries on in the same recording."""
+    @property
+    def trainer(self) -> Any:
+        return self._trainer() if self.is_open else None
+
+    def begin(self, trainer: Any, folder: str | os.PathLike[str], trains: bool) -> None:
+        """Evaluating after training, or before it, carries on in that trainer's recording."""
         self._depth += 1
-        if self._depth == 1:
-            earlier = self.profiler
-            if earlier is not None and (earlier.failed or (trains and earlier.journal.rows)):
-                earlier = None
-            self.profiler = profiler.acquire(folder, earlier)
+        if self._depth > 1:
+            return
+        earlier = self.profiler if self._trainer() is trainer else None
+        if earlier is not None and (earlier.failed or (trains and earlier.journal.rows)):
+            earlier = None
+        self._trainer = (lambda: None) if trainer is None else weakref.ref(trainer)
+        self._unsent_peaks = {}
+        self.profiler = profiler.acquire(folder, earlier)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._depth == 1 and self.profiler is not None:
             self.patches.undo()
-            self.tell(self._disown_steps)
+            self.tell(self._training_ends)
             self._depth = 0
             self.profiler.release(error)
         elif self._depth:
             self._depth -= 1
 
-    def tell(self, action: Any) -> Any:
+    def tell(self, action: "Callable[[Recorder], Any]") -> Any:
         return self.profiler.tell(action) if self.profiler is not None and self.is_open else None
 
-    def add_settings(self, describe: Any) -> None:
+    def add_settings(self, describe: Callable[[], dict[str, Any]]) -> None:
         if (active := self.profiler) is not None and self.is_open:
             active.guard.run(lambda: active.add_settings(describe()))
 
-    def training_begins(self, step: int) -> None:
-        """`step` is the framework's count so far, which is above 0 on a resumed run."""
+    def training_begins(self, step: int, owns_steps: bool = True) -> None:
+        """`step` is the framework's count so far, which is above 0 on a resumed run.
+
+        Without `owns_steps`, each optimizer update ends a step by itself.
+        """
 
         def begin(recorder: "Recorder") -> None:
-            if not self._owns_steps:
+            self._trains = True
+            if owns_steps and not self._owns_steps:
                 self._owns_steps = True
                 recorder.machine.step_owners += 1
             recorder.framework_counts_from(step)
@@ -83,15 +97,23 @@ class Session:
     def step_ends(self, step: int) -> None:
         self.tell(lambda recorder: recorder.machine.step_ends(step))
 
+    def batch_ends(self) -> None:
+        """Model calls from here on are no longer forward by the framework's word."""
+        self.tell(lambda recorder: recorder.machine.step_begins(by_framework=False))
+
     def enter(self, phase: str, entry: str = "evaluate") -> None:
+        self._eval_peak_is_sent &= phase != "eval"
         self.tell(lambda recorder: recorder.machine.enter(phase, entry))
 
     def leave(self, phase: str) -> None:
         self.tell(lambda recorder: recorder.machine.leave(phase))
+        if phase == "eval" and self._eval_peak_is_sent:
+            self.tell(self._collect_peaks)
+            self._unsent_peaks.pop("eval", None)
 
     @contextlib.contextmanager
-    def phase(self, name: str, entry: str = "evaluate") -> Iterator[None]:
-        self.enter(name, entry)
+    def phase(self, name: str) -> Iterator[None]:
+        self.enter(name)
         try:
             yield
         except BaseException as error:
@@ -101,17 +123,43 @@ class Session:
 
     def raised(self, error: BaseException, phase: str | None) -> None:
         """An exception is leaving `phase`, which is noted as where it happened, and then left."""
-        if self.profiler is not None and self.is_open:
-            self.profiler.error_passed(error)
+        if (active := self.profiler) is not None:
+            self.tell(lambda _: active.error_passed(error))
         if phase is not None:
             self.leave(phase)
 
     def metrics(self) -> dict[str, float]:
         """Each phase's peak since the last call, named for experiment trackers."""
-        peaks = self.tell(lambda recorder: recorder.take_peaks()) or {}
-        return {f"{METRIC_PREFIX}{name}_peak_mib": round(v / MIB, 3) for name, v in peaks.items()}
+        self.tell(self._collect_peaks)
+        self.tell(self._collect_running_evaluation)
+        peaks, self._unsent_peaks = self._unsent_peaks, {}
+        return {_metric_name(phase): round(peak / MIB, 3) for phase, peak in peaks.items()}
 
-    def _disown_steps(self, recorder: "Recorder") -> None:
-        if self._owns_steps:
-            self._owns_steps = False
-            recorder.machine.step_owners -= 1
+    def _collect_peaks(self, recorder: "Recorder") -> None:
+        for phase, peak in recorder.take_peaks().items():
+            self._note_peak(phase, peak)
+
+    def _collect_running_evaluation(self, recorder: "Recorder") -> None:
+        """Trainer logs an evaluation's metrics from inside it, and the peak belongs with them."""
+        from memprof.capture.meter import PEAK
+
+        passes = recorder.machine.passes
+        if passes is not None and passes.entry and passes.batches:
+            self._eval_peak_is_sent = True
+            for values in passes.stretch.values():
+                self._note_peak("eval", values[PEAK])
+
+    def _note_peak(self, phase: str, peak: int) -> None:
+        if peak > self._unsent_peaks.get(phase, 0):
+            self._unsent_peaks[phase] = peak
+
+    def _training_ends(self, recorder: "Recorder") -> None:
+        if self._trains and self.profiler is not None and self.profiler.users > 1:
+            self.batch_ends()  # profiling goes on, and training may have left in mid-step
+        recorder.machine.step_owners -= self._owns_steps
+        self._trains = self._owns_steps = False
+
+
+def _metric_name(phase: str) -> str:
+    """Users name phases too, and MLflow raises on most punctuation."""
+    return "memprof/" + re.sub(r"[^\w-]", "_", phase) + "_peak_mib"

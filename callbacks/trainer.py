@@ -10,20 +10,31 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from memprof.callbacks.forecast import Forecaster
-from memprof.callbacks.session import METRIC_PREFIX, Session
+from memprof.callbacks.session import Session, checked_folder
+from memprof.callbacks.trainer_logs import peaks_added
 from memprof.callbacks.trainer_settings import settings_of
-from transformers import TrainerCallback
+from transformers import DefaultFlowCallback, TrainerCallback
 
 from memprof import profiler
+from memprof.capture.guard import Guard
+from memprof.messages import warn
 from memprof.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
 
 Method = Callable[..., Any]
+
+# By the base's id, and weak: a Trainer class defined in a function may close over the model.
+_subclasses: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+
+
+class UnknownError(Exception):
+    """Stands in for an exception that left `train()` unseen."""
 
 
 class MemProfCallback(TrainerCallback):
@@ -33,28 +44,34 @@ class MemProfCallback(TrainerCallback):
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        if output_dir is not None and not isinstance(output_dir, (str, os.PathLike)):
-            raise TypeError(f"output_dir must be a path, not {type(output_dir).__name__}")
-        self._output_dir = output_dir
+        self._output_dir = checked_folder(output_dir)
         self._session = Session()
         self._forecaster = Forecaster()
         self._began_late = False
+        _adopt_if_adding(sys._getframe().f_back)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, even if it is made in the middle of training."""
+        fresh = {"_session": Session(), "_forecaster": Forecaster(), "_began_late": False}
+        return object.__new__, (type(self),), {**vars(self), **fresh}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`trainer.add_callback()` fires no event, but it does ask for the callback's class."""
+        _adopt_if_adding(sys._getframe().f_back)
+        return type(self)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (frame := _trainer_frame()) is not None:
-            _adopt(frame.f_locals["self"])
+        _adopt(_find_trainer(sys._getframe().f_back)[0])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        frame = _trainer_frame()
-        trainer = frame.f_locals["self"] if frame else None
-        if trainer is not None and _callback_of(trainer) is not self:
-            return  # the first of two does the work
-        if not self._session.is_open:
-            self._begin_late(args, frame, trainer)
-        self._session.training_begins(state.global_step)
-        if trainer is not None:
-            self._session.add_settings(lambda: settings_of(trainer))
-            self._session.tell(lambda _: self._forecaster.training_begins(trainer))
+        session = self._session
+        if not session.is_open:
+            self._begin_late(args)
+        session.training_begins(state.global_step)
+        if (trainer := session.trainer) is not None:
+            session.add_settings(lambda: settings_of(trainer))
+            session.tell(lambda _: self._forecaster.training_begins(trainer))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._session.step_begins()
@@ -67,36 +84,35 @@ class MemProfCallback(TrainerCallback):
         loader = kwargs.get("eval_dataloader")
         self._session.tell(lambda recorder: self._forecaster.batch_ended(recorder, loader))
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # Trackers and log_history have had the peaks by now; the console and callers need none.
-        logs = kwargs.get("logs") or {}
-        for key in [key for key in logs if str(key).startswith(METRIC_PREFIX)]:
-            del logs[key]
-
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_late(None)
 
-    def _begin(self, args: Any, trains: bool) -> None:
+    def _begin(self, trainer: Any, args: Any, trains: bool) -> None:
         folder = self._output_dir or os.path.join(args.output_dir or ".", DEFAULT_FOLDER)
-        self._session.begin(folder, trains)
+        self._session.begin(trainer, folder, trains)
 
-    def _begin_late(self, args: Any, frame: FrameType | None, trainer: Any) -> None:
-        """After `add_callback`, `train()` is already running when we first hear of the Trainer."""
+    def _begin_late(self, args: Any) -> None:
+        """Put straight into the handler's list, we first hear of the Trainer inside `train()`."""
+        trainer, frame = _find_trainer(sys._getframe().f_back)
+        if profiler.is_disabled() or _callback_of(trainer) not in (None, self):
+            return  # the first of two does the work
         self._began_late = True
-        self._begin(args, trains=True)
+        self._begin(trainer, args, trains=True)
+        _adopt(trainer)
         if frame is None or self._session.profiler is None:
             return
-        _adopt(trainer)
         thread, frame_id, code = threading.get_ident(), id(frame), frame.f_code
+        monitor = self._session.profiler.monitor
 
         def end_if_training_raised() -> None:
             running = sys._current_frames().get(thread)
             while running is not None and (id(running), running.f_code) != (frame_id, code):
                 running = running.f_back
             if running is None:
-                self._end_late(getattr(sys, "last_value", None) or RuntimeError())
+                monitor.on_beat = None
+                self._end_late(UnknownError())
 
-        self._session.profiler.monitor.on_beat = end_if_training_raised
+        monitor.on_beat = end_if_training_raised
 
     def _end_late(self, error: BaseException | None) -> None:
         if self._began_late:
@@ -107,33 +123,36 @@ class MemProfCallback(TrainerCallback):
 def attach_to_all(module: Any, patches: Patches) -> None:
     """Give the callback to every Trainer that is built from now on."""
 
+    def attach(trainer: Any) -> None:
+        if _callback_of(trainer) is None:
+            _put_early(trainer, MemProfCallback())
+            _adopt(trainer)
+
     def wrap(original: Method) -> Method:
         @functools.wraps(original)
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            if _callback_of(self) is None:
-                callbacks = self.callback_handler.callbacks
-                printers = (module.ProgressCallback, module.PrinterCallback)
-                places = (at for at, c in enumerate(callbacks) if isinstance(c, printers))
-                callbacks.insert(next(places, len(callbacks)), MemProfCallback())
-                _adopt(self)
+            guard.run(attach, self)
 
         return __init__
 
+    guard = Guard("attaching to Trainer", warn)
     patches.wrap(module.Trainer, "__init__", wrap)
 
 
-def _trainer_frame() -> FrameType | None:
-    """Trainer never passes itself to a callback, but it is `self` in a calling frame."""
-    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    frame = sys._getframe(2)
-    while frame is not None and trainer_class is not None:
-        code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and not code.co_filename.endswith("_callback.py"):
-            if isinstance(frame.f_locals.get("self"), trainer_class):
-                return frame
-        frame = frame.f_back  # type: ignore[assignment]
-    return None
+def _find_trainer(frame: FrameType | None) -> tuple[Any, FrameType | None]:
+    """Trainer never passes itself to a callback, but it is `self` in a calling frame.
+
+    Before Python 3.13, reading a frame's locals keeps their values alive until it returns. So
+    only frames in transformers' trainer.py are read, never the user's.
+    """
+    module = sys.modules.get("transformers.trainer")
+    while frame is not None and module is not None:
+        is_trainers = frame.f_globals is vars(module)
+        if is_trainers and isinstance(trainer := frame.f_locals.get("self"), module.Trainer):
+            return trainer, frame
+        frame = frame.f_back
+    return None, None
 
 
 def _callback_of(trainer: Any) -> MemProfCallback | None:
@@ -141,30 +160,48 @@ def _callback_of(trainer: Any) -> MemProfCallback | None:
     return next((c for c in callbacks if isinstance(c, MemProfCallback)), None)
 
 
+def _put_early(trainer: Any, callback: MemProfCallback) -> None:
+    """The step then ends before the user's `on_step_end`, which may well evaluate."""
+    others = [c for c in trainer.callback_handler.callbacks if c is not callback]
+    others.insert(1 if others and isinstance(others[0], DefaultFlowCallback) else 0, callback)
+    trainer.callback_handler.callbacks = others
+
+
+def _adopt_if_adding(caller: FrameType | None) -> None:
+    if caller is not None and caller.f_code.co_name == "add_callback":
+        _adopt(_find_trainer(caller)[0])
+
+
 def _adopt(trainer: Any) -> None:
-    if not profiler.is_disabled() and "_memprof_base" not in vars(type(trainer)):
-        with contextlib.suppress(TypeError):
-            trainer.__class__ = _profiled(type(trainer))
+    base = type(trainer)
+    if trainer is None or profiler.is_disabled() or "_memprof_base" in vars(base):
+        return
+    with contextlib.suppress(Exception):  # a class may refuse subclasses; `_begin_late` copes
+        subclass = _subclasses.get(id(base)) or _profiled(base)
+        trainer.__class__ = _subclasses[id(base)] = subclass
 
 
-@functools.cache
 def _profiled(base: type) -> type:
     wrappers = {
         "train": _entry_point(base, "train", phase=None),
         "evaluate": _entry_point(base, "evaluate", phase="eval"),
         "predict": _entry_point(base, "predict", phase="eval"),
-        "log": _in_phase(base, "log", "log"),
-        "save_model": _in_phase(base, "save_model", "save"),
-        "_save_checkpoint": _in_phase(base, "_save_checkpoint", "save"),
+        "log": _logging(base),
+        "save_model": _saving(base, "save_model"),
     }
+    if hasattr(base, "_save_checkpoint"):
+        wrappers["_save_checkpoint"] = _saving(base, "_save_checkpoint")
 
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
-        return object.__new__, (base,), vars(self)
+        """Pickle finds classes by name, and the name is the base's."""
+        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg,arg-type]
+        if arguments == (type(self),):
+            make, arguments = object.__new__, (base,)
+        return make, arguments, *rest
 
-    namespace = {name: wrapper for name, wrapper in wrappers.items() if wrapper is not None}
     about = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     extras = {"_memprof_base": base, "__reduce_ex__": __reduce_ex__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), {**namespace, **about, **extras})  # type: ignore[misc]
+    return type(base)(base.__name__, (base,), {**wrappers, **about, **extras})  # type: ignore[misc]
 
 
 def _entry_point(base: type, name: str, phase: str | None) -> Method:
@@ -174,10 +211,13 @@ def _entry_point(base: type, name: str, phase: str | None) -> Method:
         if callback is None:
             return getattr(base, name)(self, *args, **kwargs)
         session = callback._session
+        if phase is None:
+            callback._end_late(UnknownError())  # a retry, ahead of the heartbeat
         is_outermost = not session.is_open
-        callback._begin(self.args, trains=phase is None)
+        callback._begin(self, self.args, trains=phase is None)
         try:
             if is_outermost:
+                session.tell(lambda _: _put_early(self, callback))
                 session.add_settings(lambda: settings_of(self))
             if phase is not None:
                 session.enter(phase, entry=name)
@@ -195,25 +235,25 @@ def _entry_point(base: type, name: str, phase: str | None) -> Method:
     return wrapper
 
 
-def _in_phase(base: type, name: str, phase: str) -> Method | None:
-    if not hasattr(base, name):
-        return None
-
+def _saving(base: type, name: str) -> Method:
     @functools.wraps(getattr(base, name))
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         callback = _callback_of(self)
-        if callback is None or not callback._session.is_open:
+        with callback._session.phase("save") if callback else contextlib.nullcontext():
             return getattr(base, name)(self, *args, **kwargs)
-        session = callback._session
-        session.enter(phase)
-        if name == "log" and args and isinstance(args[0], dict):
-            args[0].update(session.metrics())
-        try:
-            result = getattr(base, name)(self, *args, **kwargs)
-        except BaseException as error:
-            session.raised(error, phase)
-            raise
-        session.leave(phase)
-        return result
 
     return wrapper
+
+
+def _logging(base: Any) -> Method:
+    @functools.wraps(base.log)
+    def log(self: Any, *args: Any, **kwargs: Any) -> Any:
+        callback = _callback_of(self)
+        logs = args[0] if args else kwargs.get("logs")
+        if callback is None or not isinstance(logs, dict):
+            return base.log(self, *args, **kwargs)
+        session = callback._session
+        with session.phase("log"), peaks_added(self.callback_handler, logs, session.metrics()):
+            return base.log(self, *args, **kwargs)
+
+    return log
