@@ -2,7 +2,7 @@
 
     python benchmarks/report_scale.py
 
-The recordings are synthetic: GPU fine-tunes with noisy peaks, a leak, a log every 50 steps, an
+The recordings are synthetic: GPU fine-tunes with noisy peaks, growth, a log every 50 steps, an
 evaluation every 500 and one spike. Needs a Unix, for each report's own peak RSS.
 """
 

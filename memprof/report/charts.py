@@ -79,7 +79,7 @@ def draw_timeline(
         axes.axhline(capacity, color=COLOURS["error"], dashes=(1, 2), label=label, gid="capacity")
         top = max(top, capacity)
     _size_axis(axes, "y", 0, top * (1.2 if marks else 1.08))
-    _step_axis(axes, series)
+    _step_axis(axes, series, rows)
     _draw_marks(axes, marks, _origin(series))
 
 
@@ -96,7 +96,7 @@ def draw_growth(axes: Axes, series: DeviceSeries, column: Ints, rows: range) -> 
     bottom, top = float(np.nanmin(low)), float(np.nanmax(high))
     margin = max(top - bottom, 8) * 0.08
     _size_axis(axes, "y", bottom - margin * (bottom < 0), top + margin, signed=True)
-    _step_axis(axes, series)
+    _step_axis(axes, series, rows)
 
 
 def draw_phases(axes: Axes, phases: dict[str, PhaseSummary]) -> None:
@@ -185,15 +185,16 @@ def _origin(series: DeviceSeries) -> int:
     return series.step_at(0)
 
 
-def _step_axis(axes: Axes, series: DeviceSeries) -> None:
+def _step_axis(axes: Axes, series: DeviceSeries, rows: range) -> None:
     origin, steps = _origin(series), series.step  # the figure should not keep a whole run alive
 
     def label(x: float, _: object) -> str:
         nearest = min(max(round(x) - origin, 0), len(steps) - 1)
         return f"{int(steps[nearest]) + round(x) - origin - nearest:,}"
 
+    # A failure, and evaluations before or after training, lie just outside the rows.
     left, right = axes.dataLim.intervalx
-    axes.set_xlim(left, max(right, left + 1))
+    axes.set_xlim(min(left, origin + rows[0]), max(right, origin + rows[-1]))
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(label))
     axes.set_xlabel("step", color=COLOURS["muted"], labelpad=2)

@@ -162,7 +162,7 @@ def _doing(recording: Recording) -> str:
 
 
 def _gauge(state: _Now, ascii_only: bool) -> Text:
-    if state.taken is None or not state.capacity:
+    if state.taken is None or state.capacity is None or state.capacity <= 0:
         return plain(" unknown", "dim")
     share = state.taken / state.capacity
     filled = min(round(share * GAUGE_WIDTH), GAUGE_WIDTH)

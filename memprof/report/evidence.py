@@ -12,7 +12,7 @@ from memprof.report import outcome
 from memprof.report.timeline import entry_heights, highest_by_step, row_of_step
 
 MARKED_FINDINGS = 9
-CONTEXT_STEPS = 10
+FEWEST_STEPS = 20
 # Kinds that show as growth in a column, and what that column is. The others show in the peaks.
 _GROWTH = {
     "leak": ("floor", "Memory held between steps"),
@@ -85,7 +85,7 @@ def _evidence_on(
     series = device.series
     column, subject = _GROWTH.get(finding.kind, (None, "Memory"))
     # Growth is measured from the first row, where an earlier warm-up must not swamp it.
-    context = 0 if column and last - first >= 2 else max(CONTEXT_STEPS, (last - first) // 10)
+    context = 0 if column and last - first >= 2 else max(FEWEST_STEPS - (last - first), 0) // 2
     rows = range(
         max(min(first - context, len(series) - 2), 0), min(last + context + 1, len(series))
     )

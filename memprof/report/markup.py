@@ -1,6 +1,7 @@
 """Fills the templates. Whatever is not already markup is escaped and made printable."""
 
 import functools
+import re
 from typing import Any
 
 import jinja2
@@ -28,8 +29,17 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: value if isinstance(value, Markup) else printable(value),
     )
     environment.globals.update(figures=figures, version=__version__)
-    environment.filters.update(size=format_size, count_of=count_of, short=printable, width=_width)
+    environment.filters.update(
+        size=format_size, count_of=count_of, short=printable, prose=_prose, width=_width
+    )
     return environment
+
+
+def _prose(text: str) -> Markup:
+    """A sentence of memprof's, with what it puts in backticks set as code."""
+    pieces = re.split(r"`([^`]+)`", printable(text))
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(piece) if at % 2 else piece for at, piece in enumerate(pieces))
 
 
 def _width(size: int | None, whole: int | None) -> str:

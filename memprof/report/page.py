@@ -171,7 +171,7 @@ def _evidence_chart(analysis: Analysis, shown: evidence.Evidence) -> "Chart":
             else charts.draw_growth(axes, series, growth, shown.rows)
         ),
         shown.caption,
-        height=160,
+        height=170,
         margins=(72, 14, 38),
     )
 

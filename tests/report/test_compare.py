@@ -1,6 +1,9 @@
 import io
 import json
+import subprocess
+import sys
 
+import pytest
 from made_up import Script, analysis_of, fine_tune, leak_finding
 
 from memprof.analysis.compare import compare
@@ -73,3 +76,35 @@ def test_unknown_peaks_give_no_change_and_ends_are_compared(tmp_path):
 def test_a_missing_folder_is_bad_input(tmp_path, capsys):
     assert main(["compare", str(tmp_path / "nowhere"), str(tmp_path)]) == 2
     assert "nowhere does not exist" in capsys.readouterr().err
+
+
+LOOP = """
+import sys, torch
+
+model = torch.nn.Linear(64, 64)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+outputs = []
+for _ in range(150):
+    output = model(torch.ones(32, 64))
+    output.mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    outputs.append(output.mean().item() if sys.argv[1] == "fixed" else output.detach())
+"""
+
+
+@pytest.mark.slow
+def test_real_runs_are_unchanged_until_the_leak_is_fixed(tmp_path, capsys):
+    (tmp_path / "loop.py").write_text(LOOP)
+    for name in ("first", "again", "fixed"):
+        command = [sys.executable, "-m", "memprof", "run", "-o", tmp_path / name]
+        subprocess.run([*command, tmp_path / "loop.py", name], check=True, capture_output=True)
+
+    def against(name):
+        main(["compare", str(tmp_path / "first"), str(tmp_path / name), "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    assert against("again")["unchanged"]
+    fixed = against("fixed")
+    assert ([finding["holder"] for finding in fixed["gone"]], fixed["new"]) == (["outputs[*]"], [])
+    assert fixed["phases"]["forward"]["change"]["end_allocated"] < 0

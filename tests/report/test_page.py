@@ -45,6 +45,12 @@ def test_a_leak_of_kilobytes_is_charted_at_its_own_scale(tmp_path):
     assert "+400 KiB" in labels(card)
 
 
+def test_backticks_become_code_and_what_they_hold_stays_text(tmp_path):
+    finding = leak_finding(fix="Use `a<b` & not <i>, or `")
+    html = render_page(analysis_of(Script(tmp_path).end(), [finding]))
+    assert "Use <code>a&lt;b</code> &amp; not &lt;i&gt;, or `" in html
+
+
 def test_a_finding_on_many_ranks_is_charted_on_the_worst(tmp_path):
     for rank, leak in enumerate([KIB, 9 * MIB, MIB]):
         fine_tune(tmp_path, leak=leak, rank=rank, world_size=3).end()
