@@ -118,7 +118,7 @@ def advice(cause: str, phase: str | None, figures: Figures | None = None) -> str
         )
     by_phase = _CAPACITY_ADVICE.get(phase or "", _ANY_PHASE)
     if cause != "capacity":
-        return f"Check that no other process uses the device. If none does: {by_phase}"
+        return f"Check that no other process uses the device. Otherwise it is full. {by_phase}"
     if _is_capped(figures):
         return f"Raise the cap of set_per_process_memory_fraction if you can. {by_phase}"
     return by_phase

@@ -1,0 +1,121 @@
+"""Stack frames from another machine: how tracebacks print them, and which are the user's."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from memprof.recording.redact import redact_text
+from memprof.recording.schema import Site
+
+DEEPEST = 400
+
+
+@dataclass
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.file.replace("\\", "/")
+
+
+_NAME = r"(?P<function>[\w.<>]*)"
+_LINE = r"(?P<line>\d{1,9})"
+_PYTHON = re.compile(rf'File\s*"(?P<file>[^"]{{1,500}})",\s*line\s*{_LINE}(?:,\s*in\s*{_NAME})?')
+# These show several lines of source, and mark the one that ran.
+_WITH_CONTEXT = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?:File )?(?P<file>[^:]?:?[^:]{{1,500}}):{_LINE}(?:, |: | )in {_NAME}",  # IPython, rich
+        rf"File (?P<file>\S{{1,500}}):{_LINE}$",
+        rf"(?:Cell|Input) (?P<file>In ?\[\d+\])(?:, line {_LINE})?(?:, in {_NAME})?",
+        rf"\[?(?P<file><[\w-]+>|[^\]:]?:?[^\]:]{{1,500}}\.py)(?:\]\(\S+\))? in {_NAME}(?:\(|$)",
+    )
+]
+_MARKED = re.compile(rf"(?:-+>|❱) *{_LINE} (?P<code>.*)")
+_NUMBERED = re.compile(r"\d+(?: |$)|\(\.\.\.\)")
+_SOURCE_FILE = re.compile(r"\.pyx?$|^<|^In ?\[")
+_LIBRARY = re.compile(
+    r"(?:site|dist)-packages/|/[Ll]ib/python\d|/[Pp]ython\d*/[Ll]ib/|/bin/[\w-]+$|torchinductor_"
+    r"|(?:^|/)(?:torch|transformers|accelerate|deepspeed|lightning|peft|trl|memprof)/"
+)
+_INSTALLED = re.compile(r".*(?:site|dist)-packages/")
+
+
+class Traceback:
+    """Collects the frames that one process prints."""
+
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+        self._awaits_code = False
+        self._has_context = False
+        self._broken = ""  # the start of a frame's line that was wrapped
+
+    def take(self, text: str) -> bool:
+        """Whether this line is part of a frame."""
+        line = text.strip(" \t│")
+        broken, self._broken = self._broken, ""
+        if self._start_frame(broken + line) or (broken and self._start_frame(f"{broken} {line}")):
+            return True
+        if self._has_context and self.frames and (marked := _MARKED.match(line)):
+            self.frames[-1].line = int(marked["line"])
+            self.frames[-1].code = marked["code"].strip(" │")
+            self._awaits_code = False
+            return True
+        if self._has_context and _NUMBERED.match(line):
+            self._awaits_code = False
+            return True
+        if text.startswith("│") or line.startswith('File "'):
+            self._broken = (broken + line)[:600] if line else ""
+            return True
+        return False
+
+    def take_code(self, text: str) -> bool:
+        """Whether this line, which is nothing else, is the source line of the last frame."""
+        if not (self._awaits_code and self.frames and text.strip()):
+            return False
+        self.frames[-1].code, self._awaits_code = text.strip()[:400], False
+        return True
+
+    def clear(self) -> None:
+        self.frames, self._has_context, self._awaits_code = [], False, False
+
+    def _start_frame(self, line: str) -> bool:
+        python = _PYTHON.search(line)
+        match = python
+        if match is None and (" in " in line or line.startswith(("File ", "Cell "))):
+            matches = (pattern.match(line) for pattern in _WITH_CONTEXT)
+            match = next((m for m in matches if m and _SOURCE_FILE.search(m["file"])), None)
+        if match is None:
+            return False
+        found = match.groupdict()
+        function = (found.get("function") or "").rpartition(".")[2]
+        self.frames.append(Frame(found["file"], int(found.get("line") or 0), function))
+        del self.frames[:-DEEPEST]
+        self._awaits_code, self._has_context = True, python is None
+        return True
+
+
+def is_users(frame: Frame) -> bool:
+    if frame.file.startswith("<"):
+        return frame.file.startswith(("<ipython", "<stdin", "<python-input"))
+    return bool(_SOURCE_FILE.search(frame.file)) and not _LIBRARY.search(frame.path)
+
+
+def site_of(frames: Sequence[Frame]) -> Site | None:
+    """The innermost line of the user's, with the library frame that it led to."""
+    if not frames:
+        return None
+    last_own = max((at for at, frame in enumerate(frames) if is_users(frame)), default=-1)
+    below = [frame for frame in frames[last_own + 1 :] if frame.file.endswith(".py")]
+    # torch's own layers allocate everything, so they say nothing about whose fault it is.
+    telling = [f for f in below if "/torch/" not in f.path and _INSTALLED.match(f.path)]
+    library = telling[-1] if telling else None
+    frame = frames[last_own] if last_own >= 0 else library or frames[-1]
+    via = None
+    if library is not None and library is not frame:
+        via = f"{_INSTALLED.sub('', library.path)}:{library.line} in {library.function}"
+    return Site(frame.file, frame.line, frame.function, redact_text(frame.code)[:160], via)

@@ -1,0 +1,129 @@
+"""Undoes what terminals, launchers, notebooks and log collectors do to a program's output."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+LONGEST_LINE = 8000
+WRAP_WIDTHS = range(30, 300)
+
+
+class Line(NamedTuple):
+    text: str
+    writer: str = ""  # tells interleaved processes apart; empty where the log does not
+    rank: int | None = None
+
+
+# Colour codes also arrive spelled out, or with their escape character lost.
+_ESCAPES = re.compile(
+    r"\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|(?:\x1b|\^\[|#033|␛)\[[0-?]{0,40}[@-~]|\x1b\(B"
+    r"|\ufffd?\[(?:\d{1,3};){0,8}\d{1,3}m|[\0\x08\ufeff\u200b]"
+)
+_LOOKALIKES = {"\xa0": " ", "\u202f": " ", "“": '"', "”": '"', "’": "'", "‘": "'"}
+_BREAK = re.compile(r"\r*\n|\r|\^M")
+# Output lands on the line of an unfinished progress bar, or of another rank.
+_GLUED = re.compile(
+    r"(?:(?<=it/s\])|(?<=s/it\]))(?=.)|(?<=.)(?=\[rank\d+\]:)|(?<=[^\s:])(?=Traceback \(most)"
+)
+_CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?: ?[AP]M)?(?:Z| UTC| ?[+-]\d\d:?\d\d)?"
+_DATE = r"(?:\d{2,4}[-/.]\d\d(?:[-/.]\d{2,4})?|(?:[A-Z][a-z]{2} +){1,2}\d\d?)"
+_TIME = rf"(?:{_DATE}[T _,]{{1,2}})?{_CLOCK}"
+_LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+_PREFIX = re.compile(
+    rf"""\ ?(?:
+      \[[Rr]ank\ ?(?P<rank>\d{{1,6}})\]:
+    | \[(?:default|\d+,)(?P<launched>\d{{1,6}})\](?:<std(?:out|err)>)?:   # torchrun --tee, mpirun
+    | \ {{0,3}}(?P<task>\d{{1,4}}):(?=\ |$)                               # srun --label
+    | \((?P<actor>[\w.]{{0,60}}\ ?pid=\d+)[^)]{{0,80}}\)                  # Ray
+    | (?P<host>(?=[a-z_.-]*\d)[a-z\d][a-z\d_.-]{{2,60}})(?::(?=\ |$)|\ +\|(?=\ |$))  # pdsh, compose
+    | \[(?P<pod>pod/[^]]{{1,200}})\]
+    | (?-x:\[{_TIME}\]|{_TIME}(?: std(?:out|err) [FP]| [-|](?= )|:)?)
+    | \[\ *\d+(?:\.\d+)?\](?=\ {{2}})|\d{{10}}\.\d+
+    | (?:\[{_LEVEL}\]|{_LEVEL}(?=\ ))(?:\ +[-|](?=\ ))? | \[\w+\.py:\d+\] | >(?=\ |$)
+    )""",
+    re.VERBOSE,
+)
+# What can only begin a line, so is never the rest of a wrapped one.
+_BEGINNING = re.compile(
+    r'\s*(?:File "|Traceback \(|[\w.]+(?:Error|Exception): |Killed\s*$|[│╭╰]|-*> +\d+ |[~^]+$)'
+    r"|\[rank\d+\]:|\s{2,}\S"
+)
+_DIGITS = re.compile(r"\d")
+
+
+def clean_lines(text: str) -> list[Line]:
+    text = _ESCAPES.sub("", "\n".join(map(_unquoted, text.split("\n"))))
+    for lookalike, plain in _LOOKALIKES.items():
+        text = text.replace(lookalike, plain)
+    raw = _BREAK.split(text)
+    if raw.count("") >= len(raw) / 2 and not (any(raw[1::2]) and any(raw[::2])):
+        raw = [line for line in raw if line]  # a paste that doubled every line break
+    lines = []
+    for whole in _unwrapped(raw):
+        for piece in _GLUED.split(whole):
+            # Overlapping parts, so that a message at the end of an endless line is still whole.
+            for start in range(0, max(len(piece) - LONGEST_LINE // 2, 1), LONGEST_LINE // 2):
+                line = _without_prefix(piece[start : start + LONGEST_LINE])
+                if line.text or piece == whole:
+                    lines.append(line)
+    return lines
+
+
+def _unquoted(line: str) -> str:
+    """The text inside a JSON log record, or inside one string of a saved notebook."""
+    record = line.strip().removesuffix(",")
+    if record[:1] + record[-1:] not in ("{}", '""'):
+        return line
+    try:
+        value = json.loads(record)
+    except (ValueError, RecursionError):
+        return line
+    if isinstance(value, str):
+        return value.removesuffix("\n")
+    keys = ("log", "message", "msg", "textPayload", "data", "exc_info", "exception", "traceback")
+    texts = [value[key] for key in keys if isinstance(value.get(key), str)]
+    return "\n".join(text.removesuffix("\n") for text in texts) if texts else line
+
+
+def _unwrapped(lines: list[str]) -> Iterator[str]:
+    """Rejoins lines that were broken at a fixed width, inside words or between them."""
+    width = max((len(line.rstrip()) for line in lines if "%|" not in line), default=0)
+    if width not in WRAP_WIDTHS:
+        yield from lines
+        return
+    continues = [_continues(a, b, width) for a, b in zip(lines, [*lines[1:], ""], strict=True)]
+    if sum(continues) < 2:
+        yield from lines
+        return
+    parts = []
+    for line, is_broken in zip(lines, continues, strict=True):
+        parts.append(line)
+        if not is_broken:
+            yield "".join(parts)
+            parts = []
+        elif len(line) < width and not line.endswith(("-", " ")):
+            parts.append(" ")
+
+
+def _continues(line: str, following: str, width: int) -> bool:
+    words = following.split(None, 1)
+    if not words or not line.strip() or len(line) + 1 + len(words[0]) <= width:
+        return False
+    is_alike = _DIGITS.sub("0", line[:6]) == _DIGITS.sub("0", following[:6])
+    return not (is_alike or _BEGINNING.match(following))
+
+
+def _without_prefix(text: str) -> Line:
+    tags: dict[str, str] = {}
+    at = 0
+    for _ in range(8):
+        if not (match := _PREFIX.match(text, at)):
+            break
+        at = match.end()
+        if match.lastgroup:
+            tags[match.lastgroup] = match[match.lastgroup]
+    text = text[at:].removeprefix(" " if at else "").rstrip()
+    if rank := tags.get("rank") or tags.get("launched") or tags.get("task"):
+        return Line(text, f"rank {int(rank)}", int(rank))
+    return Line(text, " ".join(tags.values()))

@@ -1,0 +1,213 @@
+"""A log's failures, as findings."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from memprof.analysis.finding import Finding
+from memprof.explain.blame import Blame, assign_blame
+from memprof.explain.cause import advice
+from memprof.explain.events import Event, read_events
+from memprof.explain.excerpt import excerpts
+from memprof.explain.frames import site_of
+from memprof.explain.lines import clean_lines
+from memprof.explain.messages import Figures
+from memprof.explain.model import Model
+from memprof.explain.phases import phase_of
+from memprof.explain.settings import Settings, read_settings
+from memprof.explain.state import host_rows
+from memprof.explain.tensors import Request
+from memprof.explain.wording import allocation_finding, during, with_details
+from memprof.recording.redact import redact_text
+from memprof.report.text import name_ranks
+from memprof.units import count_of
+
+_LOST_RANK = re.compile(r"(?:ncclUniqueId\s*from\s*\[|crash\s*on\s*rank\s*)(\d{1,6})")
+_SHARED_MEMORY_FIX = (
+    "Enlarge /dev/shm (docker run --shm-size=8g or --ipc=host; a Memory emptyDir in Kubernetes), "
+    "or lower the DataLoader's num_workers and prefetch_factor."
+)
+_SILENT_DEATH = (
+    " If it ends without an error, the host's OOM killer is the usual cause: look for it with "
+    "`dmesg -T` on that node, or run the job under `memprof run`, which records host memory."
+)
+
+
+@dataclass
+class LogExplanation:
+    """The first finding is the verdict; `figures` are those of its message."""
+
+    findings: list[Finding] = field(default_factory=list)
+    figures: Figures = field(default_factory=Figures)
+    other_error: str | None = None  # what ended the run, where memory did not
+
+    def to_dict(self) -> dict[str, Any]:
+        verdict = self.findings[0] if self.findings else None
+        sizes = ("requested", "capacity", "allocated", "reserved", "free")
+        return {
+            "phase": verdict.phase if verdict else None,
+            "cause": verdict.cause if verdict else "unknown",
+            **{f"{name}_bytes": getattr(self.figures, name) for name in sizes},
+            "other_error": self.other_error,
+            "findings": [with_details(finding) for finding in self.findings],
+        }
+
+
+def explain_log(chunks: Iterable[bytes], model: Model | None = None) -> LogExplanation:
+    """`chunks` are the log in UTF-8."""
+    stretches = [clean_lines(text) for text in excerpts(chunks)]
+    found = read_events(stretches)
+    blame = assign_blame(found)
+    settings = read_settings(stretches) if model else Settings()
+    explanation = LogExplanation(other_error=_quote(blame.unrelated) if blame.unrelated else None)
+    if blame.first is not None:
+        explanation.findings = _fatal_findings(blame.first, blame, model, settings)
+    if blame.survived:
+        explanation.findings.append(_survived_finding(blame.survived, model, settings))
+    verdict = blame.first or (blame.survived[-1] if blame.survived else None)
+    if verdict is not None and verdict.message is not None:
+        explanation.figures = verdict.message.figures
+    return explanation
+
+
+def _fatal_findings(
+    first: Event, blame: Blame, model: Model | None, settings: Settings
+) -> list[Finding]:
+    if first.message is not None:
+        findings = _allocation_findings([first, *blame.alongside], model, settings)
+    elif first.kind in ("lost_peer", "timeout"):
+        findings = [_peer_finding(first, blame)]
+    else:
+        findings = [_host_finding(first, blame)]
+    verdict = findings[0]
+    if first.kind not in ("lost_peer", "timeout") and blame.consequences:
+        waiting = _ranks(blame.consequences)
+        who = name_ranks(waiting) if waiting else "other ranks"
+        verdict._details.append(("then", f"The communication errors on {who} are a consequence."))
+    if blame.earlier_attempts:
+        attempts = count_of(blame.earlier_attempts, "earlier attempt")
+        verdict._details.append(("before", f"{attempts} ran out of memory too."))
+    starting = verdict.phase in ("setup", "optimizer_init")
+    if model is not None and starting and verdict.cause in ("host_oom", "peer_rank_died"):
+        ranks_seen = max(_ranks([first, *blame.alongside, *blame.consequences]), default=0) + 1
+        verdict._details += host_rows(model, settings, ranks_seen)
+    return findings
+
+
+def _allocation_finding(event: Event, model: Model | None, settings: Settings) -> Finding:
+    assert event.message is not None
+    phase = phase_of(event.frames, event.activity)
+    finding = allocation_finding(Request(event.message, phase, event.frames, settings), model)
+    finding.ranks = _ranks([event])
+    return finding
+
+
+def _allocation_findings(
+    events: list[Event], model: Model | None, settings: Settings
+) -> list[Finding]:
+    """One finding for each way in which ranks failed, the first failure's first."""
+    verdict = _allocation_finding(events[0], model, settings)
+    findings = [verdict]
+    by_rank = {event.rank: event for event in reversed(events) if event.rank is not None}
+    for rank, event in sorted(by_rank.items()):
+        if rank == events[0].rank or events[0].rank is None:
+            continue
+        finding = _allocation_finding(event, None, settings)
+        alike = (
+            other
+            for other in findings
+            if finding.cause in (other.cause, "unknown") and finding.phase in (other.phase, None)
+        )
+        if same := next(alike, None):
+            same.ranks = sorted([*same.ranks, rank])
+        else:
+            findings.append(finding)
+    if len(by_rank) > 1 and events[0].rank is not None:
+        verdict._details.append(("first", f"Rank {events[0].rank}; the figures are its own."))
+    return findings
+
+
+def _survived_finding(events: list[Event], model: Model | None, settings: Settings) -> Finding:
+    finding = _allocation_finding(events[-1], model, settings)
+    times = "once" if len(events) == 1 else f"at least {len(events):,} times"
+    finding.severity, finding.ranks = "note", _ranks(events)
+    finding.summary += f" The program caught such an error {times}, and went on."
+    return finding
+
+
+def _host_finding(event: Event, blame: Blame) -> Finding:
+    # The victim prints nothing, but its peers were at the same point when they lost it.
+    witnesses = [event, *blame.alongside, *blame.consequences]
+    witness = next((other for other in witnesses if other.frames), event)
+    phase = phase_of(witness.frames, witness.activity)
+    ranks = _ranks([event]) or _ranks(blame.alongside)[:1]
+    who = name_ranks(ranks).capitalize() if ranks else "The process"
+    if any("DataLoader worker" in other.text for other in (event, *blame.alongside)):
+        who = "A DataLoader worker"
+    fix = advice("host_oom", phase)
+    if event.kind == "shared_memory":
+        summary, fix = "DataLoader workers ran out of shared memory.", _SHARED_MEMORY_FIX
+        why = "Workers hand batches over through /dev/shm, which is small in containers."
+    elif event.kind == "oom_kill":
+        summary = f"{who} was killed{during(phase)} for using too much host RAM."
+        why = "The kernel or the scheduler says so itself; no GPU ran out."
+    else:
+        summary = f"{who} was killed by SIGKILL{during(phase)}, most likely for lack of host RAM."
+        why = "The kernel's OOM killer leaves no other trace; `dmesg -T` on that node confirms it."
+    site = site_of(witness.frames)
+    return Finding(
+        kind="oom",
+        severity="error",
+        cause="host_oom",
+        summary=summary,
+        fix=fix,
+        ranks=ranks,
+        device="cpu",
+        phase=phase,
+        sites=[site] if site else [],
+        _details=[("cause", f"host RAM. {why}"), ("log", _quote(event))],
+    )
+
+
+def _peer_finding(event: Event, blame: Blame) -> Finding:
+    phase, ranks = phase_of(event.frames, event.activity), _ranks(blame.consequences)
+    who = name_ranks(ranks) if ranks else "this rank"
+    named = _LOST_RANK.search(event.text)
+    ended = [e for e in (blame.unrelated, blame.exited) if e and e.rank not in (None, *ranks)]
+    lost = ended[0].rank if ended else int(named[1]) if named else None
+    peer = "another rank" if lost is None else f"rank {lost}"
+    cause, details = "peer_rank_died", [("log", _quote(event))]
+    summary = f"The error on {who} is a consequence: {peer} died first{during(phase)}."
+    fix = f"Read the log of {'the rank that ended first' if lost is None else peer}.{_SILENT_DEATH}"
+    if blame.unrelated is not None:
+        details.append(("first", _quote(blame.unrelated)))
+        fix = "Cure that first failure; it is not a memory error."
+    elif lost is None and all(other.kind == "timeout" for other in blame.consequences):
+        cause = "unknown"
+        summary = (
+            f"A collective timed out on {who}{during(phase)}: another rank died, hung or was "
+            "slow. The log shows no memory error."
+        )
+        fix = f"Read the log of the rank that did not time out.{_SILENT_DEATH}"
+    site = site_of(event.frames)
+    return Finding(
+        kind="oom",
+        severity="error",
+        cause=cause,
+        summary=summary,
+        fix=fix,
+        ranks=ranks,
+        phase=phase,
+        sites=[site] if site else [],
+        _details=details,
+    )
+
+
+def _ranks(events: Iterable[Event]) -> list[int]:
+    return sorted({event.rank for event in events if event.rank is not None})
+
+
+def _quote(event: Event) -> str:
+    line = redact_text(event.text.partition("\n")[0])
+    return line if len(line) <= 240 else f"{line[:140]} ... {line[-95:]}"

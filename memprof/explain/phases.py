@@ -1,0 +1,177 @@
+"""Which phase of training a stack, or failing that a log's last words, belongs to."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memprof.explain.frames import Frame, is_users
+
+
+class _Rule(NamedTuple):
+    """Matches a frame by its function's name, by `file:function`, or by its line of code."""
+
+    function: str
+    place: str
+    code: str
+
+    def matches(self, frame: Frame) -> bool:
+        return bool(
+            re.fullmatch(self.function, frame.function)
+            or re.search(self.place, f"{frame.path}:{frame.function}")
+            or re.search(self.code, frame.code)
+        )
+
+
+_NEVER = r"(?!)"
+_OPTIMIZER_FILE = r"(?:/optim/|/ops/(?:adam|lamb|lion)/|optimiz\w*\.py|adam\w*\.py|/zero/stage)"
+_OPTIMIZER_INIT = _Rule(
+    r"_init_group|initialize_optimizer_states|_?configure_(?:\w+_)?optimizers?|create_optimizer"
+    r"|_create_fp32_partitions|_setup_for_real_optimizer",
+    rf"{_OPTIMIZER_FILE}[^:]*:(?:__init__|init_state|get_state_buffer)$",
+    r"""state\[["'](?:exp_avg|max_exp|moment|square_avg|sum|state\d)\w*["']\] *= *"""
+    r"(?:torch\.(?:zeros|full|clone|empty)|\w+\.new_zeros|\(?$)|buf = .*torch\.clone\(",
+)
+_OPTIMIZER_STEP = _Rule(
+    r"_?optimizer_step|_take_model_step|_?clip_grad_norm_?|unscale_|_(?:single|multi)_tensor_\w+",
+    rf"(?:{_OPTIMIZER_FILE}|grad_scaler\.py)[^:]*:step$",
+    r"(?i)(?:optim\w{0,20}|\bopt(?:_?\w)?|_opt|scaler|engine)\.step\(",
+)
+_BACKWARD = _Rule(
+    r"backward|_engine_run_backward|manual_backward",
+    r"torch/autograd/__init__\.py:grad$",
+    r"[._]backward\(|autograd\.grad\(",
+)
+_EVAL = _Rule(
+    r"(?!\w*train|_maybe_log|eval_frame)(?:(?:\w+_)?"
+    r"(?:eval|evaluate|evaluation|val|valid|validate|validation|predict|prediction|inference)"
+    r"(?:_\w+)?|_?(?:run_|do_)?test(?:_step|_epoch|_one_epoch|_loop|_model|_impl)?"
+    r"|_run_sanity_check|estimate_loss|compute_metrics|nested_concat|torch_pad_and_concatenate)",
+    r"loops/(?:\w+/)?(?:evaluation|prediction)\w*_loop\.py",
+    r"\b(?:trainer|self)\.(?:_?evaluate|predict|validate)\(",
+)
+_SAVE = _Rule(
+    r"_?save(?:_\w*(?:checkpoint|model|pretrained|state|optimizer|ckpt)\w*)?"
+    r"|(?:get_|(?:full_)?optim_|get_model_)?state_dict|_zero3_consolidated\w+|dump_checkpoint",
+    _NEVER,
+    r"torch\.save\(|\.save_pretrained\(",
+)
+_SETUP = _Rule(
+    r"from_pretrained|_?from_config|_?load_(?:\w+_)?(?:state_dict|checkpoint|model|weights)\w*"
+    r"|(?:build|create|get|init|setup|prepare)_model\w*|_?prepare_(?:deepspeed|fsdp)|_wrap_model"
+    r"|init_process_group|get_peft_model|dispatch_model|_move_model_to_device|model_to_device"
+    r"|fully_shard|load_dataset",
+    r"nn/modules/module\.py:(?:_apply|to|cuda)$|torch/serialization\.py:_?load$"
+    r"|accelerator\.py:prepare$|deepspeed/__init__\.py:initialize$|torch/cuda/__init__\.py:set_device"
+    r"|(?:parallel/distributed|data_parallel|/trainer|/engine|nn/modules/\w+)\.py:__init__$",
+    r"(?i)(?:model|net)\w{0,20}(?:\(.{0,200}\))?\.(?:to|cuda|half)\(|from_pretrained\("
+    r"|\.set_device\(|init_process_group\(",
+)
+_FORWARD = _Rule(
+    r"forward|_?\w+_forward|_call_impl|_wrapped_call_impl|compute_loss|training_step",
+    r"torch/nn/functional\.py|nn/modules/module\.py:__call__",
+    r"\b(?:model|net|criterion|loss_fn|loss_fct)\(|\bloss *= ",
+)
+_DATA = _Rule(
+    r"_next_data|_try_get_data|_?prepare_inputs?|\w*collate\w*|_?pin_memory\w*|send_to_device",
+    r"torch/utils/data/",
+    r"\b(?:batch|inputs?|images?|labels|targets?|data)\.(?:to|cuda)\(",
+)
+_LOG = _Rule(r"log|on_log|log_metrics|_maybe_log_save_evaluate", r"/(?:wandb|tensorboard)/", _NEVER)
+_GENERATE = _Rule(_NEVER, r"generation[/_]utils\.py:generate$", _NEVER)
+_TRAINING_STEP = re.compile(r"train(?:ing)?_(?:step|one_epoch|epoch|batch)")
+_EVAL_SCRIPT = re.compile(r"(?:^|/)(?:run_)?(?:eval|evaluate|validate|predict|infer|inference)\.py")
+
+
+def phase_of(frames: Sequence[Frame], activity: str | None = None) -> str | None:
+    """`frames` run from the outermost call inwards; `activity` is what the log last spoke of."""
+    if any(map(_OPTIMIZER_INIT.matches, frames)):
+        return "optimizer_init"
+    in_forward = False
+    for frame in reversed(frames):
+        # Checkpointing runs forward inside backward; a closure runs it inside the optimizer's step.
+        if _BACKWARD.matches(frame):
+            return "backward"
+        if not in_forward:
+            for phase, rule in (("optimizer_step", _OPTIMIZER_STEP), ("save", _SAVE)):
+                if rule.matches(frame) and not _within(frames, _SETUP):
+                    return phase
+        if _EVAL.matches(frame) and not _is_inside_model(frames, frame):
+            return "eval"
+        if _SETUP.matches(frame) and not _is_inside_model(frames, frame):
+            return "setup"
+        in_forward = in_forward or _FORWARD.matches(frame)
+        if in_forward and _TRAINING_STEP.fullmatch(frame.function):
+            return "forward"
+    if in_forward:
+        is_script = any(_EVAL_SCRIPT.search(frame.path) for frame in frames if is_users(frame))
+        evaluates = activity == "eval" or is_script or _within(frames, _GENERATE)
+        return "eval" if evaluates else "forward"
+    if _within(frames, _DATA):
+        return "other"
+    if _within(frames, _LOG):
+        return "log"
+    if any(frame.function == "__init__" and is_users(frame) for frame in frames):
+        return "setup"
+    return activity
+
+
+def _within(frames: Sequence[Frame], rule: _Rule) -> bool:
+    return any(map(rule.matches, frames))
+
+
+def _is_inside_model(frames: Sequence[Frame], frame: Frame) -> bool:
+    """A model's own `predict` or `.to()`, called from its forward, is part of that pass."""
+    for outer in frames:
+        if outer.function == "forward":
+            return True
+        if outer is frame:
+            break
+    return False
+
+
+_ACTIVITIES = [
+    (phase, re.compile(pattern))
+    for phase, pattern in [
+        (
+            "optimizer_init",
+            r"zero stage \d optimizer|before initializing optimizer|adam optimizer #\d is created"
+            r"|deepspeed basic optimizer|creating fp(?:16|32) partitions|stage 3 initialize begin",
+        ),
+        (
+            "setup",
+            r"loading (?:checkpoint|weights|(?:the |pretrained |base )?model|pipeline|dataset)"
+            r"|downloading shards|instantiating \w+ model|(?:building|initializing) (?:the )?model"
+            r"|^map(?: \(num_proc=\d+\))?: +\d+%|running tokenizer on",
+        ),
+        ("save", r"saving (?:\w+ ){0,2}(?:checkpoint|model|state)|writing model shards"),
+        (
+            "eval",
+            r"(?:running|starting|begin(?:ning)?) (?:evaluation|prediction|validation|eval\b)"
+            r"|\b(?:evaluating|validating)\b(?!: +100%)"
+            r"|^(?:eval|val|test|predict|sanity check)[\w ]{0,30}: +\d?\d%\|",
+        ),
+    ]
+]
+_STEP = re.compile(
+    r"loss\w{0,20}['\"]?[ :=]+-?\d|\b(?:step|iter|iteration|epoch)[ :=\[]+\d|train_runtime"
+    r"|\bacc(?:uracy)?['\"]?[ :=]+\d|training (?:complete|finished)"
+)
+_ENDED = re.compile(r"running training|(?:weights|checkpoint) saved|^(?:eval|val)[\w ]*: +100%")
+_BAR = re.compile(r"^(?:train\w*:)? *\d+%\|")
+
+
+def activity_after(line: str, before: str | None) -> str | None:
+    """What the program is busy with, given one more line of its output. Training is None."""
+    line = line[:400].lower()
+    for phase, pattern in _ACTIVITIES:
+        if pattern.search(line):
+            return phase
+    if _STEP.search(line) or _ENDED.search(line):
+        return None
+    # Trainer's bars for evaluation and for training look the same.
+    return None if before != "eval" and _BAR.match(line) else before
+
+
+def shows_progress(line: str) -> bool:
+    line = line[:400].lower()
+    return bool(_STEP.search(line) or _BAR.match(line))

@@ -1,0 +1,220 @@
+"""A PyTorch memory snapshot, as figures per device and findings."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from memprof.allocator.snapshots import read_segments
+from memprof.analysis.finding import Finding, in_order
+from memprof.errors import InputError
+from memprof.explain.cause import advice
+from memprof.explain.frames import site_of
+from memprof.explain.messages import Figures, Message
+from memprof.explain.model import Model
+from memprof.explain.phases import phase_of
+from memprof.explain.replay import Failure, History, replay
+from memprof.explain.settings import Settings
+from memprof.explain.snapshot_format import (
+    DeviceRecord,
+    Entry,
+    python_frames,
+    ran_in_backward,
+    split_by_device,
+)
+from memprof.explain.tensors import Request
+from memprof.explain.unpickle import load_plain
+from memprof.explain.wording import allocation_finding, with_details
+from memprof.recording.schema import Site
+from memprof.units import GIB, format_size
+
+LARGEST_SNAPSHOT = GIB
+MOST_HOLDERS = 8
+MOST_STACKS = 50_000  # the largest blocks, whose stacks are read
+# Gaps under this size, or this share of the reserve, are what any run has.
+STRANDED_SIZE, STRANDED_SHARE = GIB // 4, 0.2
+
+
+@dataclass
+class Holder:
+    size: int
+    blocks: int
+    site: Site | None
+    label: str  # what to call blocks without a site
+
+    def to_dict(self) -> dict[str, Any]:
+        site = self.site and vars(self.site)
+        return {"bytes": self.size, "blocks": self.blocks, "site": site, "label": self.label}
+
+
+@dataclass(kw_only=True)
+class DeviceSummary:
+    device: str
+    peak_allocated: int | None = None  # None without a trace
+    peak_reserved: int | None = None
+    peak_phase: str | None = None
+    final_allocated: int
+    final_reserved: int
+    stranded: int  # free, but in segments that live blocks pin
+    largest_free_block: int
+    private_pools: int
+    oom: bool = False
+    holders: list[Holder] = field(default_factory=list)  # at the peak, or else at the end
+
+
+@dataclass
+class SnapshotExplanation:
+    devices: list[DeviceSummary]
+    findings: list[Finding]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "devices": [
+                {**vars(device), "holders": [holder.to_dict() for holder in device.holders]}
+                for device in self.devices
+            ],
+            "findings": [with_details(finding) for finding in self.findings],
+        }
+
+
+def explain_snapshot(
+    chunks: Iterable[bytes], name: str, model: Model | None = None
+) -> SnapshotExplanation:
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        refuse_if_too_large(len(data), name)
+    records = split_by_device(load_plain(bytes(data), name), name, len(data))
+    devices, findings = [], []
+    for index, record in records.items():
+        device = _final_state(f"cuda:{index}", record.segments)
+        history = _add_history(device, record)
+        if history.failures:
+            findings.append(_oom_finding(device, history.failures, model))
+        elif device.stranded >= max(STRANDED_SIZE, STRANDED_SHARE * device.final_reserved):
+            findings.append(_fragmentation_finding(device))
+        devices.append(device)
+    return SnapshotExplanation(devices, in_order(findings))
+
+
+def refuse_if_too_large(size: int, name: str) -> None:
+    if size > LARGEST_SNAPSHOT:
+        raise InputError(
+            f"{name} is over the limit of 1 GiB for a snapshot: record with a lower max_entries"
+        )
+
+
+def _final_state(name: str, segments: list[Entry]) -> DeviceSummary:
+    def sizes(segment: Entry, state: str) -> list[int]:
+        return [block["size"] for block in segment["blocks"] if block["state"] == state]
+
+    private = [s for s in segments if any(s.get("segment_pool_id", ()))]
+    shared = [s for s in segments if not any(s.get("segment_pool_id", ()))]
+    # Whole free segments, and free pages of expandable ones, go back to the driver when needed.
+    pinned = [
+        segment
+        for segment in shared
+        if not segment.get("is_expandable")
+        and len(sizes(segment, "inactive")) < len(segment["blocks"])
+    ]
+    return DeviceSummary(
+        device=name,
+        final_allocated=sum(sum(sizes(segment, "active_allocated")) for segment in segments),
+        final_reserved=sum(segment["total_size"] for segment in segments),
+        stranded=sum(sum(sizes(segment, "inactive")) for segment in pinned),
+        largest_free_block=max((n for s in shared for n in sizes(s, "inactive")), default=0),
+        private_pools=sum(segment["total_size"] for segment in private),
+    )
+
+
+def _add_history(device: DeviceSummary, record: DeviceRecord) -> History:
+    blocks = dict(_live_blocks(record.segments))
+    if not record.trace:
+        device.holders = _holders((block["size"], block) for block in blocks.values())
+        return History()
+    expandable = any(segment.get("is_expandable") for segment in record.segments) or any(
+        event["action"] == "segment_map" for event in record.trace
+    )
+    history = replay(read_segments(record.segments), record.trace, expandable, record.unsplit_from)
+    device.peak_allocated = max(history.peak_allocated, device.final_allocated)
+    device.peak_reserved = max(history.peak_reserved, device.final_reserved)
+    device.peak_phase = _phase(dict(history.peak_event)) if history.peak_event else None
+    device.oom = bool(history.failures)
+    # A block older than the trace has a stack only if it lived on to the end.
+    reused = {event["addr"] for event in record.trace if event["action"] == "alloc"}
+    device.holders = _holders(
+        (size, dict(event) if event else None if address in reused else blocks.get(address))
+        for address, (size, event) in history.at_peak.items()
+    )
+    return history
+
+
+def _live_blocks(segments: list[Entry]) -> Iterator[tuple[int, Entry]]:
+    for segment in segments:
+        sizes = (block["size"] for block in segment["blocks"])
+        addresses = itertools.accumulate(sizes, initial=segment["address"])
+        for address, block in zip(addresses, segment["blocks"], strict=False):
+            if block["state"] == "active_allocated":
+                yield address, block
+
+
+def _holders(blocks: Iterable[tuple[int, Entry | None]]) -> list[Holder]:
+    holders: dict[tuple[object, ...], Holder] = {}
+    for at, (size, entry) in enumerate(sorted(blocks, key=lambda block: -block[0])):
+        site, label = None, "no stack was recorded"
+        if at >= MOST_STACKS:
+            label = "smaller blocks"
+        elif entry is None:
+            label = "allocated before the trace began"
+        elif site := site_of(python_frames(entry)):
+            label = site.function
+        elif ran_in_backward(entry):
+            label = "the backward pass (no Python frames)"
+        key = (site.file, site.line, site.library) if site else (label,)
+        holder = holders.setdefault(key, Holder(0, 0, site, label))
+        holder.size += size
+        holder.blocks += 1
+    return sorted(holders.values(), key=lambda holder: -holder.size)[:MOST_HOLDERS]
+
+
+def _phase(event: Entry) -> str | None:
+    phase = phase_of(python_frames(event))
+    return "backward" if ran_in_backward(event) else phase
+
+
+def _oom_finding(device: DeviceSummary, failures: list[Failure], model: Model | None) -> Finding:
+    failure = failures[-1]
+    event = dict(failure.event)
+    free = event.get("device_free")
+    # A snapshot knows neither the device's size nor its other users: this is the room it had.
+    figures = Figures(
+        requested=event["size"],
+        capacity=None if free is None else max(failure.reserved, 0) + free,
+        allocated=failure.allocated,
+        reserved=failure.reserved,
+        free=free,
+    )
+    message = Message(figures=figures, device=device.device)
+    request = Request(message, _phase(event), python_frames(event), Settings())
+    finding = allocation_finding(request, model)
+    remarks = ["The total is what PyTorch could use: a snapshot does not show other processes."]
+    if len(failures) > 1:
+        remarks.append(f"This is the last of {len(failures):,} failures in the trace.")
+    if failure.survived:
+        remarks.append("Allocations follow it, so the program may have caught the error.")
+    finding._details.append(("remark", " ".join(remarks)))
+    return finding
+
+
+def _fragmentation_finding(device: DeviceSummary) -> Finding:
+    return Finding(
+        kind="fragmentation",
+        severity="note",
+        cause="split_segments",
+        summary=f"{format_size(device.stranded)} of the {format_size(device.final_reserved)} "
+        f"reserved on {device.device} is free but lies between live blocks, so it cannot go back "
+        "to the driver. That matters only if the device runs out.",
+        fix=advice("fragmentation", None),
+        device=device.device,
+        bytes=device.stranded,
+    )

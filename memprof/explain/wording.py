@@ -1,0 +1,135 @@
+"""The finding for a failed allocation, whether a log or a snapshot shows it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from memprof.analysis.finding import Finding
+from memprof.explain.cause import advice, cause_of, reason
+from memprof.explain.frames import Frame, site_of
+from memprof.explain.messages import Figures, Message
+from memprof.explain.model import Model
+from memprof.explain.state import optimizer_rows
+from memprof.explain.tensors import SHOWN, Request, matching_tensors
+from memprof.units import format_size
+
+_PHASES = {
+    "setup": " during set-up",
+    "forward": " in the forward pass",
+    "backward": " in the backward pass",
+    "optimizer_init": " while the optimizer's state was being created",
+    "optimizer_step": " in the optimizer's update",
+    "eval": " during evaluation",
+    "log": " while logging",
+    "save": " while saving",
+    "other": " while a batch was being loaded",
+}
+_CAUSES = {"other_process": "another process", "host_oom": "host RAM"}
+_PILED_UP = (
+    "Trainer keeps every batch's logits on the GPU for compute_metrics, so a smaller batch cannot "
+    "help. Reduce them in preprocess_logits_for_metrics (to their argmax, say), or set "
+    "eval_accumulation_steps to move them to host RAM."
+)
+_ATTENTION = (
+    " Attention scores grow with the square of the length: use scaled_dot_product_attention "
+    '(attn_implementation="sdpa") or flash attention, which never store them.'
+)
+
+
+def with_details(finding: Finding) -> dict[str, Any]:
+    return {**finding.to_dict(), "details": dict(finding._details)}
+
+
+def during(phase: str | None) -> str:
+    return _PHASES.get(phase or "", "")
+
+
+def allocation_finding(request: Request, model: Model | None) -> Finding:
+    message, phase, figures = request.message, request.phase, request.message.figures
+    cause = cause_of(figures)
+    device = "The host" if figures.backend == "cpu" else message.device or "The GPU"
+    summary = f"{device} ran out of memory{during(phase)}"
+    if figures.requested is not None:
+        summary += f", on a request for {format_size(figures.requested)}"
+    if message.library:
+        summary += f", inside {message.library}"
+    details = [("cause", f"{_CAUSES.get(cause, cause)}. {_reason(cause, message)}")]
+    if memory := _memory_line(figures):
+        details.append(("memory", memory))
+    if model is not None and figures.requested is not None:
+        details.append(("request", _tensor_lines(model, request)))
+    if model is not None and phase in ("optimizer_init", "optimizer_step") and cause != "host_oom":
+        details += optimizer_rows(model, figures.allowed or figures.capacity)
+    site = site_of(request.frames)
+    return Finding(
+        kind="oom",
+        severity="error",
+        cause=cause,
+        summary=f"{summary}.",
+        fix=_fix(cause, request),
+        device=message.device,
+        phase=phase,
+        bytes=figures.requested,
+        sites=[site] if site else [],
+        _details=details,
+    )
+
+
+def _reason(cause: str, message: Message) -> str:
+    if cause == "unknown" and message.library:
+        return (
+            f"The request came from {message.library}, not from PyTorch's allocator, and the "
+            "message does not say who holds the device."
+        )
+    text = reason(cause, message.figures)
+    if cause == "other_process" and message.other_pids:
+        text += f" The largest has process id {message.other_pids[0]}."
+    return text
+
+
+def _memory_line(figures: Figures) -> str:
+    named = {
+        "in all": figures.capacity,
+        "allowed": figures.allowed,
+        "allocated": figures.allocated,
+        "reserved": figures.reserved,
+        "free": figures.free,
+    }
+    known = (f"{format_size(size)} {name}" for name, size in named.items() if size is not None)
+    return ", ".join(known)
+
+
+def _fix(cause: str, request: Request) -> str:
+    fix = advice(cause, request.phase, request.message.figures)
+    if request.message.rocm:
+        fix = fix.replace("PYTORCH_CUDA_", "PYTORCH_HIP_")
+    if cause in ("capacity", "unknown") and _concatenates_logits(request.frames):
+        return _PILED_UP
+    return fix + _attention_fix(cause, request)
+
+
+def _attention_fix(cause: str, request: Request) -> str:
+    if cause in ("fragmentation", "other_process"):
+        return ""
+    code = request.frames[-1].code if request.frames else ""
+    computes_scores = any(name in code for name in ("softmax", "matmul", "bmm"))
+    return _ATTENTION if computes_scores and request.computing == "attention" else ""
+
+
+def _concatenates_logits(frames: Sequence[Frame]) -> bool:
+    return any(f.function in ("nested_concat", "torch_pad_and_concatenate") for f in frames)
+
+
+def _tensor_lines(model: Model, request: Request) -> str:
+    if request.is_too_coarse:
+        return "Too small to identify: PyTorch reports small requests as 2 or 20 MiB."
+    matches = matching_tensors(model, request)
+    if not matches:
+        return "It matches no weight of this model, and no activation at a usual batch shape."
+    if len(matches) == 1:
+        return f"matches {matches[0]}"
+    lines = [f"matches {matches[0]}", *(f"or {match}" for match in matches[1:SHOWN])]
+    if len(matches) > SHOWN:
+        lines.append(f"or {len(matches) - SHOWN} less likely shapes")
+    if matches[0].likelihood == matches[1].likelihood:
+        lines.append("The size alone cannot tell these apart.")
+    return "\n".join(lines)
