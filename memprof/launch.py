@@ -1,5 +1,6 @@
 """`memprof run`'s way in: the profiler around a whole program, with the callbacks attached."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memprof import profiler
+from memprof.child_ranks import follow_child_ranks
 from memprof.imports import when_imported
 from memprof.program import Program, show_uncaught
 
@@ -22,28 +24,40 @@ FRAMEWORKS = {
 @dataclass
 class Outcome:
     status: int
-    recording: Path | None
+    recordings: list[Path]  # one for each run; none if nothing was profiled
 
 
 def run_profiled(program: Program, folder: str | None) -> Outcome:
     program.prepare()
-    active = profiler.acquire(folder)
-    if active is not None:
-        attach_to_frameworks(active)
+    active = start(folder)
     process, failure = os.getpid(), None
     try:
         program.execute()
-        _wait_for_threads()
     except BaseException as error:
         if os.getpid() != process:  # a fork of the program, on its way out
             raise
         failure = error
+    if os.getpid() != process:
+        return Outcome(0, [])
+    if active is not None and failure is not None:
+        active.error_passed(failure)
     status = _exit_status(failure)
+    if status == 0:  # after a failure, threads that hang must not hold up the diagnosis
+        _wait_for_threads()
     if active is not None:
-        active.release(failure)
+        active.finish(failure)
     if isinstance(failure, KeyboardInterrupt):
         _die_of_interrupt()
-    return Outcome(status, active.path if active and os.getpid() == process else None)
+    return Outcome(status, active.reported_runs() if active else [])
+
+
+def start(folder: str | None) -> profiler.Profiler | None:
+    """Profile this process, its trainers and the ranks that it starts."""
+    active = profiler.acquire(folder)
+    if active is not None:
+        attach_to_frameworks(active)
+        follow_child_ranks(active)
+    return active
 
 
 def attach_to_frameworks(active: profiler.Profiler) -> None:
@@ -59,7 +73,8 @@ def attach_to_frameworks(active: profiler.Profiler) -> None:
 
 def _wait_for_threads() -> None:
     """Training may be on a thread that outlives the script. This is Python's own wait at exit."""
-    getattr(threading, "_shutdown", lambda: None)()
+    with contextlib.suppress(KeyboardInterrupt):  # Python, too, exits as if it had finished
+        getattr(threading, "_shutdown", lambda: None)()
 
 
 def _exit_status(failure: BaseException | None) -> int:

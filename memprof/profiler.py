@@ -3,7 +3,6 @@
 import atexit
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,22 +12,23 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from memprof import __version__
+from memprof.capture import exceptions, launch_info
+from memprof.capture.failures import Failures
 from memprof.capture.guard import Guard
 from memprof.capture.journal import Journal
-from memprof.capture.launch_info import describe_process
 from memprof.capture.monitor import Monitor
 from memprof.imports import when_imported
-from memprof.messages import say, warn
+from memprof.messages import warn
 from memprof.patching import Patches
 from memprof.recording import schema
-from memprof.recording.runs import DEFAULT_FOLDER
+from memprof.recording.runs import DEFAULT_FOLDER, spawned_by
 from memprof.recording.writer import Writer
+from memprof.report_process import make_report
 from memprof.sources.host import Host
 
 if TYPE_CHECKING:
     from memprof.capture.recorder import Recorder
 
-REPORT_TIMEOUT_SECONDS = 300
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "lightning", "trl")
 
 _active: "Profiler | None" = None
@@ -68,7 +68,7 @@ def _journal_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | Non
     if earlier is not None and earlier.path.exists() and earlier.journal.header.pid == os.getpid():
         earlier.journal.writer.reopen()
         return earlier.journal
-    header = describe_process()
+    header = launch_info.describe_process()
     wanted = Path(DEFAULT_FOLDER if folder is None else folder).expanduser().absolute()
     try:
         writer = Writer(wanted, header, warn)
@@ -85,13 +85,16 @@ class Profiler:
         self.users = 0
         self.recorder: Recorder | None = None  # None until torch is imported
         self.failed = False
+        self.has_spawned = False
         self.patches = Patches()
         self.guard = Guard("profiling", self._report_error)
         self.host = Host()
         self.monitor = Monitor(journal, self.host, Guard("the heartbeat", self._report_error))
         self._has_reported_error = False
         self._running = False
-        self._last_error = (0, "")  # its id and phase: the exception itself holds tensors
+        self._failures = Failures(journal, self.host, self._phase)
+        self._post_mortem = Guard("the post-mortem", self._report_error)
+        self._watches_cells = False
 
     @property
     def path(self) -> Path:
@@ -124,10 +127,22 @@ class Profiler:
             self._running, _active = False, None
         self._stop(error)
 
+    def finish(self, error: BaseException | None) -> None:
+        """The program is over, even if a `profile()` or a callback of its own is still open."""
+        self.users = 1
+        self.release(error)
+
     def error_passed(self, error: BaseException) -> None:
         """An exception is leaving a phase. The program may yet catch it."""
-        if self.recorder is not None and self._last_error[0] != id(error):
-            self._last_error = (id(error), self.recorder.machine.phase)
+        if self._running and self._post_mortem.run(self._failures.saw, error):
+            self._post_mortem.run(self._watch_notebook_cells)
+
+    def reported_runs(self) -> list[Path]:
+        """A recording for each run to report on: a parent that only spawned ranks has none."""
+        spawned = spawned_by(self.path) if self.has_spawned else None
+        if spawned is None:
+            return [self.path]
+        return [self.path, spawned] if self.journal.rows else [spawned]
 
     def detach(self) -> None:
         """Undo every patch."""
@@ -137,13 +152,38 @@ class Profiler:
             self.recorder.stop()
 
     def _attach(self) -> None:
+        from memprof.capture.autopsy import Autopsy
+        from memprof.capture.engines import Engines
         from memprof.capture.recorder import Recorder
 
         self.recorder = Recorder(
             self.journal, self.host, self.monitor, self._report_error, self.error_passed
         )
         self.recorder.start()
+        guard = Guard("part of the post-mortem", self._report_error)
+        self._failures.autopsy = Autopsy(self.recorder, self.monitor, guard)
+        Engines(self.recorder, self.patches, self.error_passed).install()
+        self.monitor.in_set_up = lambda: self.tell(_declare_gpus)
         self._write_versions()
+
+    def _phase(self) -> str:
+        return "setup" if self.recorder is None else self.recorder.machine.phase
+
+    def _watch_notebook_cells(self) -> None:
+        """With `prof.step()` in a notebook, an uncaught error ends neither profile nor process."""
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        if shell is not None and not self._watches_cells:
+            self._watches_cells = True
+            shell.events.register("post_run_cell", self._cell_ended)
+            self.patches.on_undo(lambda: shell.events.unregister("post_run_cell", self._cell_ended))
+
+    def _cell_ended(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        if error is not None and self._post_mortem.run(self._failures.saw, error):
+            self._failures.went_uncaught()
+            self.guard.run(lambda: self.journal.event(self._failures.ending(None)))
+            self.guard.run(self.journal.writer.tend)
+            self.guard.run(make_report, self.path, True)
 
     def _write_versions(self) -> None:
         loaded: dict[str, ModuleType | None] = {name: sys.modules.get(name) for name in _LIBRARIES}
@@ -161,9 +201,12 @@ class Profiler:
         )
 
     def _stop(self, error: BaseException | None) -> None:
-        self.failed = _is_failure(error)
-        if error is not None:
-            self.error_passed(error)
+        end = self._post_mortem.run(self._failures.ending, error)
+        if end is None:
+            end = schema.End("error" if exceptions.is_failure(error) else "finished")
+        self.failed = end.status != "finished"
+        if end.status != "oom":
+            self._failures.remove_stale_snapshot()
         try:
             self.tell(lambda recorder: recorder.flush(self.failed))
             self.monitor.stop()
@@ -171,48 +214,21 @@ class Profiler:
             closing = Guard("profiling", self._report_error)
             closing.run(self.detach)
         closing.run(self._write_versions)
-        end = schema.End("finished")
-        if self.failed:
-            end = schema.End("error", type(error).__name__, self._last_error[1] or "setup")
         closing.run(self.journal.event, end)
         closing.run(self.journal.writer.close)
         closing.run(self._write_report)
 
     def _stop_at_exit(self) -> None:
-        self.users = 1
         is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
-        self.release(None if is_interactive else getattr(sys, "last_value", None))
+        self.finish(None if is_interactive else getattr(sys, "last_value", None))
 
     def _write_report(self) -> None:
-        """In a subprocess, so that a process short of memory never loads matplotlib."""
-        command = [sys.executable, "-m", "memprof.report.finish", str(self.path)]
-        if self.journal.header.rank == 0 or self.failed:
-            command.append("--print")
-        package_parent = str(Path(__file__).parent.parent)
-        environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
-        if "-packages" not in package_parent:  # a checkout that was never installed
-            paths = [package_parent, *filter(None, [os.environ.get("PYTHONPATH")])]
-            environment["PYTHONPATH"] = os.pathsep.join(paths)
-        if sys.stderr is not None and sys.stderr.isatty() and "NO_COLOR" not in environment:
-            environment["FORCE_COLOR"] = "1"
-        try:
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                env=environment,
-                cwd=self.path.parent,  # where no file of the user's can shadow a module
-                timeout=REPORT_TIMEOUT_SECONDS,
-            )
-            cause = done.stderr.strip().rpartition("\n")[2] if done.returncode else None
-            if done.stdout:
-                say(done.stdout.rstrip())
-        except (OSError, subprocess.TimeoutExpired) as error:
-            cause = str(error)
-        if cause is not None and not self.journal.writer.has_warned:
-            warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
+        # The parent prints for the ranks that it spawned, since it outlives a killed one.
+        speaks = (self.journal.header.rank == 0 or self.failed) and launch_info.spawned is None
+        for recording in self.reported_runs():
+            cause = make_report(recording, speaks)
+            if cause is not None and not self.journal.writer.has_warned:
+                warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
 
     def _report_error(self, text: str) -> None:
         if not self._has_reported_error:
@@ -221,10 +237,12 @@ class Profiler:
             self.journal.sample(schema.Notice(text[0].upper() + text[1:]))
 
 
-def _is_failure(error: BaseException | None) -> bool:
-    if isinstance(error, SystemExit):
-        return error.code not in (None, 0)
-    return error is not None and not isinstance(error, GeneratorExit)
+def _declare_gpus(recorder: "Recorder") -> None:
+    """No hook fires while a model is loaded, and the process may not survive that."""
+    recorder.meter.find_gpus()
+    for index, source in recorder.meter.sources.items():
+        if source.name != "cpu":
+            recorder.meter.declare(index)
 
 
 def _forget_in_child() -> None:

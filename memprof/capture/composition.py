@@ -72,7 +72,7 @@ class Composer:
             if phase in ("forward", "backward") and self._before_pass is not None:
                 state, resting = self._before_pass, self._resting.get(device, 0)
                 if phase == "backward":
-                    gradients = gradients_in_backward.get(name)
+                    gradients = self._at_most_local(gradients_in_backward.get(name), name)
             else:
                 state = self._state()
                 if phase.startswith("optimizer") and self._before_update is not None:
@@ -91,6 +91,25 @@ class Composer:
                 self._journal.event(
                     compose(device, source.name, phase, _top(values), state, resting=resting)
                 )
+
+    def now(
+        self, device: int, phase: str, total: int, state: State, start: int | None
+    ) -> Composition:
+        """In the middle of a phase. `start` is the level at which an evaluation began."""
+        name = self._meter.sources[device].name
+        resting = start
+        if phase in ("forward", "backward") and device in self._resting:
+            resting = self._resting[device]
+            if phase == "backward":  # gradients that came since the pass began are not at rest
+                before = self._before_pass.gradients[name] if self._before_pass else 0
+                resting += max(state.gradients[name] - before, 0)
+        return compose(device, name, phase, total, state, resting=resting)
+
+    def _at_most_local(self, gradients: int | None, name: str) -> int | None:
+        """FSDP and ZeRO free each whole gradient soon after it arrives, and keep a shard."""
+        if gradients is None or self._before_update is None or self._journal.header.world_size < 2:
+            return gradients
+        return min(gradients, self._before_update.gradients[name] or gradients)
 
     def _is_new_peak(self, device: int, peak: int) -> bool:
         if peak <= self._highest.get(device, 0) * NEW_PEAK:

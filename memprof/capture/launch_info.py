@@ -1,9 +1,11 @@
 """Who this process is, from what launchers put in the environment."""
 
+import contextlib
 import os
 import socket
 import sys
 import time
+from typing import NamedTuple
 
 import psutil
 
@@ -16,6 +18,17 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+
+
+class Spawned(NamedTuple):
+    """What the parent knows of a rank that it starts, before the rank joins its group."""
+
+    rank: int
+    processes: int
+    parent: str
+
+
+spawned: Spawned | None = None  # set in such a rank
 
 
 def describe_process() -> Header:
@@ -31,24 +44,39 @@ def describe_process() -> Header:
         run_id=_run_id() if world_size > 1 else None,
         argv=redact_arguments(sys.argv[:200]),
         cwd=os.getcwd(),
+        parent=spawned.parent if spawned else None,
     )
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    for names in _RANK_VARIABLES:
+    if in_group := place_in_process_group():
+        return in_group
+    if spawned is not None:
+        return spawned.rank, spawned.processes
+    variables = list(_RANK_VARIABLES)
+    if os.environ.get("NODE_RANK", "0") == "0":  # Lightning's own launcher sets no RANK
+        variables.insert(1, ("LOCAL_RANK", "WORLD_SIZE"))
+    for names in variables:
         rank, world_size = (os.environ.get(name, "") for name in names)
-        if rank.isdigit() and world_size.isdigit():
+        if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
             return int(rank), int(world_size)
     return 0, 1
+
+
+def place_in_process_group() -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    # Another thread may be importing the module, or destroying the group.
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+        if distributed is not None and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+    return None
 
 
 def _run_id() -> str | None:
     run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if run_id != "none":  # torchrun's default, which tells no runs apart
         return f"{run_id}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    if "SLURM_STEP_ID" in os.environ:
+    # Only where Slurm starts the ranks itself: each node's torchrun may be a step of its own.
+    if "SLURM_STEP_ID" in os.environ and "RANK" not in os.environ and spawned is None:
         return f"slurm-{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}"
     return None

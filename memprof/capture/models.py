@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from memprof import torch_private
-from memprof.capture import tensors
-from memprof.capture.attributes import instance_dict
+from memprof.capture import tensors, zero
+from memprof.capture.attributes import class_name, instance_dict
 
 IDLE_STEPS = 16  # after this long unused, a model is just more tensors that someone holds
+_ADAM_HOMES = ("torch.optim.adam", "torch.optim.adamw", "deepspeed.ops.adam.")
 
 
 @dataclass(eq=False)
@@ -37,6 +38,9 @@ class State:
     optimizer_state: Counter[str] = field(default_factory=Counter)
     storages: dict[tensors.StorageKey, int] = field(default_factory=dict)
     weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    # Only after a search: the parameters that get a gradient, and state that is yet to be created.
+    trainable: Counter[str] = field(default_factory=Counter)
+    to_come: Counter[str] = field(default_factory=Counter)
 
     def count(self, category: Counter[str], found: Iterable[Any]) -> None:
         for tensor in found:
@@ -62,6 +66,7 @@ class Models:
         # By id: a user's class may define __eq__ or __hash__.
         self._modules: dict[int, Known] = {}
         self._optimizers: dict[int, Known] = {}
+        self._zero: dict[int, Known] = {}
 
     def find(self, module: Any) -> Known | None:
         return self._modules.get(id(module))
@@ -74,6 +79,12 @@ class Models:
     def stepped(self, optimizer: Any, row: int) -> None:
         known = self._optimizers.get(id(optimizer)) or _register(self._optimizers, optimizer)
         known.last_row = row
+
+    def uses_zero(self, wrapper: Any, row: int) -> None:
+        """`wrapper` is what DeepSpeed puts around the real optimizer."""
+        if wrapper is not None:
+            (self._zero.get(id(wrapper)) or _register(self._zero, wrapper)).last_row = row
+            self.stepped(zero.inner_optimizer(wrapper), row)
 
     def refresh(self) -> None:
         """Layers may have been unfrozen."""
@@ -93,24 +104,88 @@ class Models:
         everything = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
         return [o for o in everything if any(id(p) in ours for p in _optimized(o))]
 
-    def state(self, row: int) -> State:
+    def state(self, row: int, search: bool = False) -> State:
+        """With `search`, also what has not run yet, which takes a pass over every object."""
         state = State()
         with torch_private.no_torch_function():
+            modules, wrappers = self.modules(row), _in_use(self._zero, row)
             optimizers = self.optimizers(row)
+            weights = [p for module in modules for p in parameters_of(module)]
+            if search:
+                unused = _instances_of(torch.nn.Parameter, torch.optim.Optimizer)
+                weights += filter(tensors.is_tensor, unused)
+                optimizers += [o for o in unused if "param_groups" in instance_dict(o)]
+                wrappers += [o for o in gc.get_objects() if zero.is_wrapper(o)]
             optimized = [p for optimizer in optimizers for p in _optimized(optimizer)]
-            weights = [p for module in self.modules(row) for p in parameters_of(module)]
+            masters = [p for wrapper in wrappers for p in zero.master_weights(wrapper)]
             weights += [p for p in optimized if issubclass(type(p), torch.nn.Parameter)]
+            weights = list({id(p): p for p in weights}.values())
+            optimized += masters
             state.weight_shapes = {tuple(tensors.shape_of(p)) for p in weights if _has_shape(p)}
             state.count(state.parameters, (part for p in weights for part in local_parts(p)))
             grads = map(tensors.grad_of, weights + optimized)
             state.count(state.gradients, (grad for grad in grads if grad is not None))
+            for wrapper in wrappers:
+                state.count(state.gradients, zero.gradient_buffers(wrapper))
+            for module in filter(_copies_gradients, modules):
+                state.gradients += _local_bytes(
+                    filter(tensors.requires_grad, parameters_of(module))
+                )
             # What an optimizer updates in place of the model's own weights is a master copy.
             state.count(state.optimizer_state, optimized)
             for optimizer in optimizers:
                 for entry in list(instance_dict(optimizer).get("state", {}).values()):
                     found = tensors.tensors_in(entry, "")
                     state.count(state.optimizer_state, (tensor for _, tensor in found))
+            if search:
+                state.trainable = _local_bytes(filter(tensors.requires_grad, weights))
+                state.to_come = _moments_to_come(optimizers, masters)
         return state
+
+
+def _instances_of(*kinds: type) -> list[Any]:
+    # A DTensor that stands for a parameter only claims to be one.
+    return [
+        found
+        for found in gc.get_objects()
+        if issubclass(type(found), kinds)
+        or (tensors.is_tensor(found) and instance_dict(found).get("_is_param"))
+    ]
+
+
+def _copies_gradients(module: Any) -> bool:
+    """DDP keeps a second copy of every gradient in its buckets, which Python cannot reach."""
+    is_ddp = issubclass(type(module), torch.nn.parallel.DistributedDataParallel)
+    return is_ddp and not instance_dict(module).get("gradient_as_bucket_view", True)
+
+
+def _local_bytes(weights: Iterable[Any]) -> Counter[str]:
+    """By elements, since many weights may be views into one buffer."""
+    sizes: Counter[str] = Counter()
+    for weight in filter(_has_shape, weights):
+        local = instance_dict(weight).get("_local_tensor", local_parts(weight)[-1])
+        sizes[tensors.device_name(local)] += local.numel() * local.element_size()
+    return sizes
+
+
+def _moments_to_come(optimizers: list[Any], masters: list[Any]) -> Counter[str]:
+    """The two moments that plain Adam has yet to create. Other optimizers' state is not guessed."""
+    waiting = {}
+    for optimizer in optimizers:
+        if not _is_adam(optimizer):
+            continue
+        state = {id(p): entry for p, entry in instance_dict(optimizer).get("state", {}).items()}
+        for weight in masters or filter(tensors.requires_grad, _optimized(optimizer)):
+            entry = state.get(id(weight), {})
+            for moment in ("exp_avg", "exp_avg_sq"):
+                if moment not in entry:
+                    waiting[id(weight), moment] = weight
+    return _local_bytes(waiting.values())
+
+
+def _is_adam(optimizer: Any) -> bool:
+    kind = type(optimizer)
+    return kind.__module__.startswith(_ADAM_HOMES) and class_name(kind).endswith(("Adam", "AdamW"))
 
 
 def _has_shape(parameter: Any) -> bool:

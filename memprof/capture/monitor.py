@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, cast
 
 from memprof.capture.guard import Guard
 from memprof.capture.journal import Journal
-from memprof.recording.schema import DriverSample, HostSample, Slot
+from memprof.capture.launch_info import place_in_process_group
+from memprof.recording.schema import DriverSample, HostSample, Identity, Slot
 from memprof.sources.host import Host
 from memprof.sources.nvml import Nvml
-from memprof.units import MIB
+from memprof.units import GIB, MIB
 
 if TYPE_CHECKING:  # these import torch, and the heartbeat starts before the program does
     from memprof.capture.meter import Meter
@@ -19,6 +20,8 @@ if TYPE_CHECKING:  # these import torch, and the heartbeat starts before the pro
 
 BEAT_SECONDS = 0.5
 DRIVER_SECONDS = 5.0
+FASTEST_BEAT_SECONDS = 0.05
+_FASTEST_GROWTH = 8 * GIB  # a second, when a node's ranks all load a model
 _SMALLEST_CHANGE = 16 * MIB
 
 
@@ -26,6 +29,7 @@ class Monitor:
     def __init__(self, journal: Journal, host: Host, guard: Guard) -> None:
         self.meter: Meter | None = None
         self.on_beat: Callable[[], None] | None = None
+        self.in_set_up: Callable[[], object] | None = None
         self._journal = journal
         self._host = host
         self._guard = guard
@@ -40,6 +44,9 @@ class Monitor:
         self._host_written_at = 0.0
         self._highest_host = 0
         self._fullest: dict[int, int] = {}
+        self._pause = BEAT_SECONDS
+        self._knows_rank = False
+        self._place = (journal.header.rank, journal.header.world_size)
 
     def start(self) -> None:
         self._guard.run(self._beat)
@@ -60,6 +67,17 @@ class Monitor:
         slot.time, slot.step, slot.phase = time.time(), self._journal.step, phase
         slot.allocated, slot.reserved = allocated, reserved
         self._journal.writer.set_slot(slot)
+        if not self._knows_rank and self._journal.rows < 2:
+            self.look_up_rank()
+
+    def look_up_rank(self) -> None:
+        """Without a launcher's variables, a process learns its rank on joining the group."""
+        if not self._knows_rank and (place := place_in_process_group()):
+            self._knows_rank = True
+            if place != self._place:
+                header = self._journal.header
+                header.rank, header.world_size = place
+                self._journal.sample(Identity(*place))
 
     def driver_sample(self, index: int, source: "CudaSource") -> DriverSample | None:
         if self._nvml is None:
@@ -71,7 +89,9 @@ class Monitor:
         return DriverSample(index, *driver, now.allocated, now.reserved)
 
     def _beat_until_stopped(self) -> None:
-        while not self._stopping.wait(BEAT_SECONDS):
+        while not self._stopping.wait(self._pause):
+            if self.in_set_up is not None and self._slot.phase == "setup":
+                self.in_set_up()
             self._guard.run(self._beat)
             self._guard.run(self._journal.writer.tend)
             if self.on_beat is not None:
@@ -79,11 +99,24 @@ class Monitor:
 
     def _beat(self) -> None:
         self._sample()
+        self._read_fullest_device()
+        self.look_up_rank()
         self._slot.time = time.time()
         self._journal.writer.set_slot(self._slot)
 
+    def _read_fullest_device(self) -> None:
+        """A phase can last minutes, and the process can be killed at any point in it."""
+        readings = self.meter.read().values() if self.meter is not None else ()
+        fullest = max(readings, default=None)
+        if fullest is not None and fullest.allocated >= 0:
+            self._slot.allocated = fullest.allocated
+            self._slot.reserved = fullest.reserved if fullest.reserved >= 0 else None
+
     def _sample(self) -> None:
         host = self._host.read()
+        # The last reading before an OOM kill is the only evidence of it, so it has to be fresh.
+        seconds_left = (host.limit - host.used) / _FASTEST_GROWTH
+        self._pause = min(max(seconds_left, FASTEST_BEAT_SECONDS), BEAT_SECONDS)
         self._slot.rss, self._slot.host_used = self._host.rss(), host.used
         self._write_if_news(HostSample(self._slot.rss, *host))
         if self.meter is not None and time.monotonic() - self._driver_read_at >= DRIVER_SECONDS:

@@ -50,8 +50,8 @@ def execute(args: argparse.Namespace) -> int:
         arguments.insert(0, f"--local_rank={local_rank}")
     program = launch.Program(target, arguments, is_module=args.module is not None)
     outcome = launch.run_profiled(program, args.folder)
-    if outcome.status == 0 and outcome.recording is not None:
-        reasons = gate.reasons_to_fail(outcome.recording)
+    if outcome.status == 0:
+        reasons = [reason for run in outcome.recordings for reason in gate.reasons_to_fail(run)]
         for reason in reasons:
             print(f"memprof: {reason}", file=sys.stderr)
         if reasons:

@@ -49,6 +49,7 @@ class Header:
     run_id: str | None = None
     argv: list[str] = field(default_factory=list)
     cwd: str = ""
+    parent: str | None = None  # the recording of the process that spawned this rank
 
 
 @dataclass
@@ -252,6 +253,29 @@ class Forecast(Event):
 
 
 @dataclass
+class Failure(Event):
+    """An allocation that was refused. The run failed of its last one if it ends as "oom"."""
+
+    phase: str
+    message: str
+    figures: dict[str, int]  # the known sizes among the fields of explain.messages.Figures
+    backend: str = "cuda"
+    device_name: str | None = None
+    library: str | None = None  # who asked, if not PyTorch's allocator
+    sites: list[Site] = field(default_factory=list)
+    module: str | None = None
+    optimizer: str | None = None
+    tensor: str | None = None  # a tensor near the failing line that is as large as the request
+    shapes: Shapes = field(default_factory=dict)
+    composition: Composition | None = None
+    trainable: int | None = None  # bytes of this device's parameters that get a gradient
+    state_to_come: int | None = None  # optimizer state that had yet to be created
+    piled: int = 0  # as in Evaluation
+    gradients_on: bool = False
+    snapshot: str | None = None  # a file beside the recording
+
+
+@dataclass
 class End(Event):
     status: str
     error: str | None = None
@@ -274,5 +298,6 @@ EVENTS: dict[str, type[Event]] = {
     "cycle": Cycle,
     "evaluation": Evaluation,
     "forecast": Forecast,
+    "failure": Failure,
     "end": End,
 }

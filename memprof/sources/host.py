@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,14 +43,13 @@ class Host:
                 self.limit, self._group = limit, (folder, layout)
 
     def rss(self) -> int:
-        try:  # a tenth of psutil's cost, and this is read at every step
-            descriptor = os.open("/proc/self/statm", os.O_RDONLY)
-        except OSError:
-            return self._process.memory_info().rss
-        try:
-            return int(os.read(descriptor, 128).split()[1]) * mmap.PAGESIZE
-        finally:
-            os.close(descriptor)
+        pages = _statm()
+        return self._process.memory_info().rss if pages is None else int(pages[1]) * mmap.PAGESIZE
+
+    def private_rss(self) -> int:
+        """Without mapped files, which grow as a dataset is read and cost nothing to drop."""
+        pages = _statm()
+        return self.rss() if pages is None else (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
 
     def read(self) -> HostReading:
         """Use leaves out the page cache, which the kernel drops before it kills anything."""
@@ -63,6 +63,28 @@ class Host:
         machine = psutil.virtual_memory()
         kills = _table(self._root / "proc/vmstat").get("oom_kill")
         return HostReading(machine.total - machine.available, machine.total, kills)
+
+
+def _statm() -> list[bytes] | None:
+    """A tenth of psutil's cost, and this is read at every step."""
+    try:
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        return os.read(descriptor, 128).split()
+    finally:
+        os.close(descriptor)
+
+
+def address_space_limit() -> int | None:
+    """`ulimit -v` or `-d`: past it allocations fail, and nothing is killed."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((limit for limit in limits if 0 < limit < 2**56), default=None)
 
 
 def _own_groups(root: Path) -> list[tuple[Path, _Layout]]:

@@ -1,0 +1,102 @@
+"""How each rank ended, and which one failed first."""
+
+import dataclasses
+import re
+
+from memprof.recording.model import Recording
+from memprof.recording.schema import End, Failure, HostSample
+
+SAME_MOMENT_SECONDS = 1.0  # two heartbeats
+_FAILED = ("oom", "error", "killed")
+_DISTRIBUTED = re.compile(r"nccl|gloo|c10d|tcpstore|dist(?:backend|network|store)error", re.I)
+_LOST_PEER = re.compile(
+    r"connection (?:closed|reset|was likely closed)|broken pipe|remote process exited"
+    r"|ncclRemoteError|communicator was aborted|failed to recv|timed? ?out",
+    re.I,
+)
+
+
+def settle(recording: Recording) -> Recording:
+    """A process that failed an allocation and never got further ran out of memory, even if it
+    was then killed on its way out, or lives on as a notebook's kernel."""
+    failure = recording.last(Failure)
+    if failure is None or failure.row < recording.steps:
+        return recording
+    end = recording.last(End)
+    if recording.status == "running" and end and end.status == "oom" and end.time >= failure.time:
+        return dataclasses.replace(recording, status="oom", end=end)
+    if recording.status == "killed" and not _went_on_after(failure, recording):
+        end = End("oom", failure.message, failure.phase, step=failure.step, time=failure.time)
+        return dataclasses.replace(recording, status="oom", end=end)
+    return recording
+
+
+def _went_on_after(failure: Failure, recording: Recording) -> bool:
+    """Unwinding leads to `other`, or stays where it was. Any other phase is a new attempt."""
+    return recording.slot is not None and recording.slot.phase not in (failure.phase, "other")
+
+
+def lost_peer(recording: Recording) -> bool:
+    error = recording.end.error if recording.end and recording.status == "error" else None
+    return bool(error and _DISTRIBUTED.search(error) and _LOST_PEER.search(error))
+
+
+def ended_at(recording: Recording) -> float:
+    failure = recording.last(Failure)
+    if recording.status == "oom" and failure is not None:
+        return failure.time
+    if recording.end is not None and recording.end.time:
+        return recording.end.time
+    return max(recording.slot.time if recording.slot else 0.0, recording.header.started)
+
+
+def last_phase(recording: Recording) -> str | None:
+    if recording.end is not None and recording.end.phase:
+        return recording.end.phase
+    return recording.slot.phase if recording.slot else None
+
+
+def saw_oom_kill(recording: Recording) -> HostSample | None:
+    """The last sample at which the kernel's count of OOM kills had gone up."""
+    samples = recording.all(HostSample)
+    rises = (
+        after
+        for before, after in zip(samples, samples[1:], strict=False)
+        if None not in (before.oom_kills, after.oom_kills) and before.oom_kills != after.oom_kills
+    )
+    return next(reversed(list(rises)), None)
+
+
+def failed_first(recordings: list[Recording]) -> Recording | None:
+    """Nodes' clocks differ, so the way a rank failed counts for more than the time."""
+    failed = [recording for recording in recordings if recording.status in _FAILED]
+    causes = [r for r in failed if r.status == "oom"] or [r for r in failed if not lost_peer(r)]
+    first = min(causes or failed, key=ended_at, default=None)
+    if first is None or not is_hard_kill(first):
+        return first
+    # A heartbeat is older than the death, so an error at that moment came before the kill.
+    together = at_the_same_moment(first, causes)
+    if errors := [recording for recording in together if recording.status == "error"]:
+        return min(errors, key=ended_at)
+    # A rank that counted the kill outlived it, and the kernel picks the largest process.
+    victims = [r for r in together if is_hard_kill(r) and not _outlived_a_kill(r)] or [first]
+    return max(victims, key=lambda r: (r.slot.rss or 0) if r.slot else 0)
+
+
+def at_the_same_moment(first: Recording, recordings: list[Recording]) -> list[Recording]:
+    return [r for r in recordings if abs(ended_at(r) - ended_at(first)) <= SAME_MOMENT_SECONDS]
+
+
+def is_hard_kill(recording: Recording) -> bool:
+    """It had no time to write an end record."""
+    return recording.status == "killed" and recording.end is None
+
+
+def missing_ranks(recordings: list[Recording]) -> list[int]:
+    world_size = min(max(recording.header.world_size for recording in recordings), 2**20)
+    return sorted({*range(world_size)} - {recording.rank for recording in recordings})
+
+
+def _outlived_a_kill(recording: Recording) -> bool:
+    sample = saw_oom_kill(recording)
+    return sample is not None and ended_at(recording) - sample.time <= SAME_MOMENT_SECONDS

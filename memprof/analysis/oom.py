@@ -1,0 +1,231 @@
+"""Allocations that failed: the one that ended a run, and those that it survived."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.analysis import oom_advice
+from memprof.analysis.finding import Finding
+from memprof.analysis.plan_command import plan_rows
+from memprof.explain.cause import cause_of, reason
+from memprof.explain.messages import Figures
+from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import Composition, Failure
+from memprof.units import count_of, format_size
+
+_GROWTH_KINDS = ("leak", "eval_residue", "cycle_garbage")
+_SIZES = {field.name for field in dataclasses.fields(Figures)} - {"backend"}
+_CAUSE_NAMES = {"host_oom": "host RAM", "other_process": "another process"}
+_AFTER_A_STEP = ("eval", "log", "save")
+
+
+@dataclass
+class Growth:
+    """Memory that piled up before a failure, and was enough to cause it."""
+
+    text: str
+    fix: str
+    holder: str | None = None
+
+
+def find_ooms(recording: Recording, others: list[Finding]) -> Iterator[Finding]:
+    """`others` are the recording's other findings. One that led here becomes an error."""
+    failures = recording.all(Failure)
+    if failures and recording.status == "oom":
+        yield _fatal(failures.pop(), recording, others)
+    if failures:
+        yield _survived(failures, recording)
+
+
+def figures_of(failure: Failure) -> Figures:
+    sizes = {name: size for name, size in failure.figures.items() if name in _SIZES}
+    return Figures(backend=failure.backend, **sizes)
+
+
+def failing_step(finished: int, phase: str | None) -> int | None:
+    """The step that was under way, or the one that an evaluation or a save came after."""
+    if phase == "setup":
+        return None
+    return finished if phase in _AFTER_A_STEP else finished + 1
+
+
+def during(phase: str | None, step: int | None = None) -> str:
+    """Such as ` in backward of step 41`."""
+    if phase is None:
+        return ""
+    if not step:
+        return f" in {phase}"
+    if phase == "other":
+        return f" between the phases of step {step:,}"
+    return f" in {phase} {'after' if phase in _AFTER_A_STEP else 'of'} step {step:,}"
+
+
+def growth_behind(
+    recording: Recording, device: str | None, others: list[Finding], least: int
+) -> Growth | None:
+    """What grew by `least` bytes or more on the device that ran out."""
+    causes = [
+        finding
+        for finding in others
+        if (finding.kind in _GROWTH_KINDS and finding.device == device)
+        or (finding.kind == "host_leak" and device == "cpu")
+    ]
+    if causes and sum(finding.bytes or 0 for finding in causes) >= least:
+        main = max(causes, key=lambda finding: finding.bytes or 0)
+        main.severity = "error"
+        where = f" in {main.holder}" if main.holder else ""
+        return Growth(
+            f"{format_size(main.bytes)} had piled up{where}; that has a finding of its own.",
+            f"Cure the leak. {main.fix or ''}".strip(),
+            main.holder,
+        )
+    series = next((s for s in recording.devices if s.device.name == device), None)
+    return None if series is None else _unattributed_growth(series, least)
+
+
+def _unattributed_growth(series: DeviceSeries, least: int) -> Growth | None:
+    """A fast leak ends the run before it can be traced to a holder."""
+    created = series.phases.get("optimizer_init")
+    first = max(int(created.rows.max()), 0) if created is not None else 0
+    floors = series.floor[first:]
+    rises = np.diff(floors)
+    if len(rises) < 2 or floors.min() < 0 or (rises <= 0).any() or rises.sum() < least:
+        return None
+    if 2 * rises.max() > rises.sum() + np.median(rises):  # one jump is no trend
+        return None
+    return Growth(
+        f"What stays allocated between steps rose at each of the last {len(rises):,}, by "
+        f"{format_size(rises.sum())} in all. The run ended before a holder was found.",
+        "Look for a list or a running total that keeps tensors from every step; a smaller batch "
+        "would only delay this, though long enough for memprof to name the holder.",
+    )
+
+
+def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Finding:
+    figures = figures_of(failure)
+    cause, step = cause_of(figures), failing_step(failure.step, failure.phase)
+    growth = None
+    if cause in ("capacity", "host_oom", "unknown"):
+        growth = growth_behind(recording, failure.device_name, others, _shortfall(figures))
+    place = "The host" if failure.backend == "cpu" else failure.device_name or "The GPU"
+    summary = f"{place} ran out of memory{during(failure.phase, step)}"
+    if figures.requested is not None:
+        summary += f", on a request for {format_size(figures.requested)}"
+    if failure.library:
+        summary += f", inside {failure.library}"
+    name = _CAUSE_NAMES.get(cause, cause)
+    details = [
+        ("module", failure.module),
+        ("request", failure.tensor and f"matches {failure.tensor}"),
+        ("batch", _shapes_text(failure)),
+        ("cause", f"{name}. {_reason(cause, figures)}"),
+        ("leak", growth and growth.text),
+        ("memory", _memory_text(figures)),
+        ("filled by", failure.composition and _composition_text(failure.composition)),
+        ("state", oom_advice.state_text(failure, figures, recording)),
+    ]
+    smaller, fix = oom_advice.advise(failure, figures, cause, recording)
+    if growth is not None:
+        smaller, fix = "only delays it.", growth.fix
+    details.append(("smaller batch", smaller))
+    if failure.snapshot and recording.path is not None:
+        snapshot = recording.path.parent / failure.snapshot
+        details.append(("snapshot", f"{snapshot} (opens in pytorch.org/memory_viz)"))
+    details += plan_rows(recording, failure)
+    return Finding(
+        kind="oom",
+        severity="error",
+        cause=cause,
+        summary=f"{summary}.{' A leak led here.' if growth else ''}",
+        fix=fix,
+        ranks=[recording.rank],
+        device=failure.device_name,
+        phase=failure.phase,
+        step=step,
+        bytes=figures.requested,
+        sites=failure.sites,
+        holder=growth.holder if growth else None,
+        _details=[(label, text) for label, text in details if text],
+        _rows=(max(recording.steps - 50, 0), recording.steps - 1) if recording.steps else None,
+    )
+
+
+def _survived(failures: list[Failure], recording: Recording) -> Finding:
+    last = failures[-1]
+    figures, step = figures_of(last), failing_step(last.step, last.phase)
+    cause = cause_of(figures)
+    errors = count_of(len(failures), "out-of-memory error")
+    summary = f"The program caught {errors}{', the last' * (len(failures) > 1)}"
+    summary += during(last.phase, step)
+    if figures.requested is not None:
+        summary += f", on a request for {format_size(figures.requested)}"
+    size = recording.settings.get("per_device_train_batch_size")
+    fix = None
+    if recording.settings.get("auto_find_batch_size") and recording.steps > last.row and size:
+        summary += f". auto_find_batch_size went on with {size}"
+        fix = f"Set `per_device_train_batch_size={size}` to skip the search."
+    return Finding(
+        kind="oom",
+        severity="note",
+        cause=cause,
+        summary=f"{summary}.",
+        fix=fix,
+        ranks=[recording.rank],
+        device=last.device_name,
+        phase=last.phase,
+        step=step,
+        bytes=figures.requested,
+        sites=last.sites,
+        _details=[("module", last.module)] if last.module else [],
+    )
+
+
+def _shortfall(figures: Figures) -> int:
+    """How much less in use would have let the request through, with room for the rest of a step."""
+    limit, allocated = figures.allowed or figures.capacity or 0, figures.allocated or 0
+    return max(allocated + (figures.requested or 0) - limit, allocated // 10, 1)
+
+
+def _reason(cause: str, figures: Figures) -> str:
+    if cause != "host_oom":
+        return reason(cause, figures)
+    requested, capacity = figures.requested or 0, figures.capacity or 0
+    if figures.allowed and requested <= (figures.free or 0):
+        return f"The process may map only {format_size(figures.allowed)} (`ulimit -v` or `-d`)."
+    if requested > capacity > 0:
+        return f"This one request is larger than the host's {format_size(capacity)}."
+    return "The operating system refused the request."
+
+
+def _memory_text(figures: Figures) -> str:
+    named = {
+        "in all": figures.capacity,
+        "allowed": figures.allowed,
+        "allocated": figures.allocated,
+        "reserved": figures.reserved,
+        "resident": figures.process if figures.backend == "cpu" else None,
+        "free": figures.free,
+    }
+    return ", ".join(f"{format_size(v)} {name}" for name, v in named.items() if v is not None)
+
+
+def _composition_text(filled: Composition) -> str:
+    parts = {
+        "parameters": filled.parameters,
+        "gradients": filled.gradients,
+        "optimizer state": filled.optimizer_state,
+        "activations": filled.activations,
+        "other": filled.other,
+    }
+    ranked = sorted(parts.items(), key=lambda part: -part[1])
+    shown = (part for part in ranked if part[1] > filled.total / 1000)
+    return ", ".join(f"{name} {format_size(size)}" for name, size in shown)
+
+
+def _shapes_text(failure: Failure) -> str | None:
+    if failure.phase.startswith("optimizer"):
+        return None
+    shapes = list(failure.shapes.items())[:3]
+    return ", ".join(f"{name} {' x '.join(map(str, shape))}" for name, shape in shapes)

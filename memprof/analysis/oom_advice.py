@@ -1,0 +1,120 @@
+"""What to change after a failed allocation, where a recording knows more than the message does."""
+
+import math
+
+from memprof.explain.cause import advice, smaller_batch_helps
+from memprof.explain.messages import Figures
+from memprof.recording.model import Recording
+from memprof.recording.schema import Failure
+from memprof.units import format_size
+
+_EVAL_BATCH = "per_device_eval_batch_size"
+_LESS_STATE = (
+    "Use an 8-bit optimizer, shard the model over more devices (FSDP, ZeRO-3), offload the "
+    "optimizer, or train fewer parameters (LoRA)."
+)
+_WHY_NOT = {
+    "setup": "no batch has run yet",
+    "optimizer_init": "optimizer state depends only on the trainable parameters",
+    "optimizer_step": "activations are freed before the update",
+    "save": "no batch is in memory while saving",
+}
+
+
+def advise(
+    failure: Failure, figures: Figures, cause: str, recording: Recording
+) -> tuple[str | None, str]:
+    """Whether a smaller batch can help, in words, and the fix."""
+    phase = failure.phase
+    if cause == "host_oom" and failure.composition is not None:
+        cause = "capacity"  # training runs on the CPU, so the host is the device
+    fix = advice(cause, phase, figures)
+    if cause in ("fragmentation", "other_process"):
+        return "is not needed: these tensors fit on the device.", fix
+    if cause == "host_oom" or smaller_batch_helps(cause, phase) is None:
+        return (f"cannot help: {_WHY_NOT[phase]}." if phase in _WHY_NOT else None), fix
+    if phase in _WHY_NOT:
+        fix = fix.partition(". ")[2] if fix.startswith("A smaller batch cannot help") else fix
+        return f"cannot help: {_WHY_NOT[phase]}.", fix
+    if phase == "eval":
+        return _for_evaluation(failure, figures, recording)
+    state, limit = _state_bytes(failure), _limit(figures)
+    if limit and state > limit:
+        why = f"weights, gradients and optimizer state alone need {format_size(state)}"
+        return f"cannot help: {why}.", _LESS_STATE
+    if _batch_size(failure) == 1:
+        return "cannot help: it is already 1.", _at_batch_size_one(recording)
+    return "can help.", fix
+
+
+def state_text(failure: Failure, figures: Figures, recording: Recording) -> str | None:
+    """What no batch size changes, where the optimizer had yet to create its part."""
+    filled, limit = failure.composition, _limit(figures)
+    if filled is None or not failure.state_to_come:
+        return None
+    state = _state_bytes(failure)
+    is_creating = failure.phase == "optimizer_init"
+    if not is_creating and not (limit and state > 0.8 * limit):
+        return None
+    text = (
+        f"{failure.optimizer or 'Adam'} {'was creating' if is_creating else 'will create'} two "
+        f"moments per parameter, {format_size(failure.state_to_come)} more. With them, weights, "
+        f"gradients and optimizer state need {format_size(state)} here."
+    )
+    settings, ranks = recording.settings, recording.header.world_size
+    if limit and state > limit and (settings.get("fsdp") or settings.get("zero_stage") == 3):
+        text += f" That alone takes {math.ceil(state * ranks / limit)} such devices, not {ranks}."
+    return text
+
+
+def _for_evaluation(failure: Failure, figures: Figures, recording: Recording) -> tuple[str, str]:
+    settings, filled = recording.settings, failure.composition
+    if failure.gradients_on:
+        fix = "Evaluate under `torch.no_grad()`: gradients are on, so every activation is kept."
+        return "is not needed.", fix
+    requested = figures.requested or 0
+    # Joining the pile asks for all of it again.
+    if failure.piled and 2 * failure.piled >= max(filled.activations if filled else 0, requested):
+        why = (
+            f"cannot help: {format_size(failure.piled)} of earlier batches' outputs is being kept."
+        )
+        if settings.get("framework") != "Trainer":
+            return why, "Reduce each batch's output to what the metric needs before keeping it."
+        return why, (
+            "Pass `preprocess_logits_for_metrics` to Trainer to keep less of each batch, such as "
+            "the logits' argmax, or use `batch_eval_metrics=True`."
+        )
+    if (size := _batch_size(failure)) == 1:
+        return "cannot help: it is already 1.", "Truncate or split the evaluation inputs."
+    smaller = "can help, if it is the evaluation batch."
+    if _EVAL_BATCH in settings:
+        return smaller, (
+            f"Lower `{_EVAL_BATCH}` (it is {settings[_EVAL_BATCH]}). "
+            "`per_device_train_batch_size` has no effect here."
+        )
+    return smaller, f"Evaluate in smaller batches{f' than {size:,}' if size else ''}."
+
+
+def _at_batch_size_one(recording: Recording) -> str:
+    names = ("gradient_checkpointing", "activation_checkpointing", "model_checkpoints")
+    if any(recording.settings.get(name) for name in names):
+        return f"Shorten the inputs. Or make room: {_LESS_STATE[0].lower()}{_LESS_STATE[1:]}"
+    return "Turn on activation checkpointing, shorten the inputs, or compute in 16 bits."
+
+
+def _batch_size(failure: Failure) -> int | None:
+    """The first dimension, if every input of two or more dimensions agrees on it."""
+    sizes = {shape[0] for shape in failure.shapes.values() if len(shape) > 1}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _state_bytes(failure: Failure) -> int:
+    filled = failure.composition
+    if filled is None:
+        return 0
+    gradients = max(filled.gradients, failure.trainable or 0)
+    return filled.parameters + gradients + filled.optimizer_state + (failure.state_to_come or 0)
+
+
+def _limit(figures: Figures) -> int | None:
+    return min(filter(None, (figures.allowed, figures.capacity)), default=None)

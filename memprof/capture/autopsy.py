@@ -1,0 +1,160 @@
+"""The part of a post-mortem that needs torch: the device, what filled it, and a snapshot."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from memprof.capture import culprit, exceptions
+from memprof.capture.attributes import class_name
+from memprof.capture.failures import sizes_of
+from memprof.capture.guard import Guard
+from memprof.capture.monitor import Monitor
+from memprof.capture.recorder import Recorder
+from memprof.capture.stacks import without_own_frames
+from memprof.explain.messages import Figures, Message
+from memprof.recording.schema import Failure
+from memprof.sources.cuda import CudaSource
+from memprof.sources.source import Stack
+
+
+class Autopsy:
+    def __init__(self, recorder: Recorder, monitor: Monitor, guard: Guard) -> None:
+        """With its own guard, so that a fault here leaves the failure itself recorded."""
+        self._recorder = recorder
+        self._monitor = monitor
+        self._guard = guard
+
+    def complete(self, failure: Failure, error: BaseException, message: Message) -> None:
+        self._guard.run(self._describe_device, failure, message)
+        self._guard.run(self._describe_place, failure, error, message)
+
+    def save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
+        return self._guard.run(self._save_snapshot, failure, stack, path) or False
+
+    def _describe_device(self, failure: Failure, message: Message) -> None:
+        recorder = self._recorder
+        recorder.meter.find_gpus()
+        index = self._failing_device(message)
+        if index is None:
+            return
+        source, figures = recorder.meter.sources[index], message.figures
+        now = source.read()
+        failure.device_name = source.name
+        recorder.meter.declare(index)
+        if isinstance(source, CudaSource):
+            figures = self._cuda_figures(index, source, message)
+            failure.figures = sizes_of(figures)
+        elif now.allocated >= 0:
+            failure.figures["allocated"] = now.allocated
+        passes = recorder.machine.passes if failure.phase == "eval" else None
+        # Until an update has succeeded, the optimizer and even the model may be strangers.
+        is_early = not recorder.rows or failure.phase == "optimizer_init"
+        state = recorder.models.state(recorder.rows, search=is_early)
+        # The message has the figure from before unwinding freed the failing operator's scratch.
+        if (total := failure.figures.get("allocated")) is not None:
+            start = passes.start[index].allocated if passes and index in passes.start else None
+            failure.composition = recorder.composer.now(index, failure.phase, total, state, start)
+        failure.trainable = state.trainable[source.name] or None
+        failure.state_to_come = state.to_come[source.name] or None
+        if passes is not None:
+            failure.piled, failure.gradients_on = passes.piled.get(index, 0), passes.gradients_on
+
+    def _describe_place(self, failure: Failure, error: BaseException, message: Message) -> None:
+        recorder, frames = self._recorder, exceptions.finished_frames(error)
+        models = recorder.models.modules(recorder.rows)
+        failure.module = culprit.module_of(frames, models)
+        failure.tensor = culprit.tensor_like(frames, message, models)
+        optimizers = recorder.models.optimizers(recorder.rows)
+        if optimizer := culprit.optimizer_of(frames) or next(reversed(optimizers), None):
+            failure.optimizer = class_name(type(optimizer))
+        passes = recorder.machine.passes
+        if failure.phase != "backward":  # where a module is only being recomputed
+            failure.shapes = culprit.batch_of(frames)
+        if not failure.shapes and failure.phase != "setup":
+            is_eval = failure.phase == "eval" and passes is not None
+            failure.shapes = passes.shapes if passes and is_eval else recorder._inputs
+
+    def _failing_device(self, message: Message) -> int | None:
+        sources, backend = self._recorder.meter.sources, message.figures.backend
+        alike = [index for index, source in sources.items() if source.name.startswith(backend)]
+        if message.device is not None:
+            return next((index for index in alike if sources[index].name == message.device), None)
+        # cuBLAS and NCCL do not say where.
+        return max(
+            alike,
+            key=lambda index: sources[index].read().reserved / (sources[index].capacity or 1),
+            default=None,
+        )
+
+    def _cuda_figures(self, index: int, source: CudaSource, message: Message) -> Figures:
+        """The message's figures, made exact or completed by the counters and by NVML."""
+        figures, now = message.figures, source.read()
+        total = torch.cuda.get_device_properties(source.index).total_memory
+        driver = self._monitor.driver_sample(index, source)
+        known: dict[str, Any] = {"capacity": total}
+        if source.capacity is not None and source.capacity < total:
+            known["allowed"] = figures.allowed or source.capacity
+        # Messages round to three digits, so a smaller gap means that nothing was freed since.
+        if (
+            figures.allocated is None
+            or abs(figures.allocated - now.allocated) < now.allocated / 200
+        ):
+            known.update(allocated=now.allocated, reserved=now.reserved)
+        if driver is not None:
+            self._recorder.record(driver)
+            if figures.free is None:
+                known["free"] = driver.total - driver.used
+            if driver.own is not None and figures.process is None:
+                known["process"] = driver.own
+        return dataclasses.replace(figures, **known)
+
+    def _save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
+        sources = self._recorder.meter.sources.values()
+        source = next((s for s in sources if s.name == failure.device_name), None)
+        if not isinstance(source, CudaSource) or not source.native:
+            return False
+        snapshot = _allocator_snapshot()
+        if snapshot is None:
+            return False
+        _mark_failure(snapshot, source.index, failure, stack)
+        partial = path.with_suffix(".partial")
+        try:
+            with partial.open("wb") as file:
+                pickle.dump(snapshot, file)
+            os.replace(partial, path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            return False
+        return True
+
+
+def _allocator_snapshot() -> dict[str, Any] | None:
+    """What `_dump_snapshot` would pickle."""
+    try:
+        return cast("dict[str, Any]", torch.cuda.memory._snapshot())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _mark_failure(snapshot: dict[str, Any], device: int, failure: Failure, stack: Stack) -> None:
+    """The allocator logs an OOM only while its history is on. Viewers show that entry."""
+    traces = snapshot.setdefault("device_traces", [])
+    traces += [[] for _ in range(device + 1 - len(traces))]
+    if any(entry["action"] == "oom" for entry in traces[device]) or failure.library:
+        return
+    frames = reversed(without_own_frames(stack))
+    traces[device].append(
+        {
+            "action": "oom",
+            "size": failure.figures.get("requested", 0),
+            "device_free": failure.figures.get("free", 0),
+            "stream": 0,
+            "frames": [{"filename": f, "line": line, "name": name} for f, line, name in frames],
+        }
+    )

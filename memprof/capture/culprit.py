@@ -1,0 +1,117 @@
+"""The module, batch and tensor behind a failed allocation, from the frames that it left."""
+
+import math
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from memprof import torch_private
+from memprof.capture import tensors
+from memprof.capture.attributes import class_name, instance_dict
+from memprof.explain.messages import Message
+from memprof.recording.schema import Shapes
+from memprof.units import MIB
+
+FRAMES_SEARCHED = 12
+_MOST_LOCALS = 200
+# CUDA reports the segment that it asked the driver for. Small requests share fixed-size ones.
+_SEGMENT_ROUNDING, _SHARED_SEGMENTS = 2 * MIB, (2 * MIB, 20 * MIB)
+_TORCHS_OWN_NAMES = ("self", "args", "kwargs", "result")
+
+
+def module_of(frames: list[FrameType], models: list[Any]) -> str | None:
+    """The innermost module that was running, as `model.layers.3.mlp (LlamaMLP)`."""
+    running = _running_modules(frames)
+    if not running:
+        return None
+    kind = class_name(type(running[-1]))
+    # In backward, a checkpointed block is recomputed without the model around it.
+    for root in (*models, running[0]):
+        for path, module in torch.nn.Module.named_modules(root):
+            if module is running[-1] and path:
+                return f"{path} ({kind})"
+    return kind
+
+
+def optimizer_of(frames: list[FrameType]) -> Any:
+    return next(reversed(_selves(frames, torch.optim.Optimizer)), None)
+
+
+def batch_of(frames: list[FrameType]) -> Shapes:
+    for frame in frames:
+        if _selves([frame], torch.nn.Module):
+            args, kwargs = frame.f_locals.get("args"), frame.f_locals.get("kwargs")
+            if type(args) is tuple and type(kwargs) is dict:
+                return tensors.shapes_of(tensors.inputs_of(args, kwargs))
+    return {}
+
+
+def tensor_like(frames: list[FrameType], message: Message, models: list[Any]) -> str | None:
+    """What the request was probably for, as `16 x 511 x 250880 in float16, like logits`."""
+    requested = message.figures.requested
+    is_exact = message.figures.backend == "cpu"
+    if not requested or message.library or (not is_exact and requested in _SHARED_SEGMENTS):
+        return None
+    highest = requested + message.rounding
+    lowest = requested - message.rounding - (0 if is_exact else _SEGMENT_ROUNDING - 1)
+    with torch_private.no_torch_function():
+        names = {id(p): name for m in models for name, p in torch.nn.Module.named_parameters(m)}
+        candidates = list(_candidates(frames[-FRAMES_SEARCHED:], names))
+    # A tensor's own type first: most shapes fit some request in some type.
+    for cast in (None, torch.float32):
+        for name, shape, own in candidates:
+            dtype = cast or own
+            if lowest <= math.prod(shape) * dtype.itemsize <= highest:
+                kind = str(dtype).removeprefix("torch.")
+                return f"{' x '.join(map(str, shape))} in {kind}, {name}"
+    return None
+
+
+def _candidates(
+    frames: list[FrameType], names: dict[int, str]
+) -> Iterator[tuple[str, list[int], Any]]:
+    """Shapes that the failing line could have asked for, the likeliest first."""
+    nearby = [found for frame in reversed(frames) for found in _tensors_in(frame, names)]
+    # Outer frames have the names that the user knows; torch's call everything `input`.
+    nearby.sort(key=lambda found: found[0] == "input")
+    running = _running_modules(frames)
+    width = instance_dict(running[-1]).get("out_features") if running else None
+    if type(width) is int:
+        for name, shape, dtype in nearby:
+            if name == "input":
+                yield "the size of this layer's output", [*shape[:-1], width], _autocast(dtype)
+    for name, shape, dtype in nearby:
+        yield f"the size of `{name}`", shape, dtype
+    for name, shape, dtype in nearby:
+        if len(shape) == 3 and shape[1] > 1:  # a language model's shifted logits
+            yield f"`{name}` less one position", [shape[0], shape[1] - 1, shape[2]], dtype
+
+
+def _autocast(dtype: Any) -> Any:
+    is_on = torch.is_autocast_enabled("cuda") and dtype == torch.float32
+    return torch.get_autocast_dtype("cuda") if is_on else dtype
+
+
+def _tensors_in(frame: FrameType, names: dict[int, str]) -> Iterator[tuple[str, list[int], Any]]:
+    for name, value in list(frame.f_locals.items())[:_MOST_LOCALS]:
+        if tensors.is_tensor(value) and name not in _TORCHS_OWN_NAMES:
+            local = instance_dict(value).get("_local_tensor", value)  # a DTensor's shard
+            for shape in tensors.shapes_of([(name, local)]).values():
+                yield names.get(id(value), name), shape, torch.Tensor.dtype.__get__(local)
+
+
+def _running_modules(frames: list[FrameType]) -> list[Any]:
+    return _selves(frames, torch.nn.Module, function="_call_impl")
+
+
+def _selves(frames: list[FrameType], kind: type, function: str | None = None) -> list[Any]:
+    methods = (
+        frame
+        for frame in frames
+        if "self" in frame.f_code.co_varnames + frame.f_code.co_cellvars
+        and function in (None, frame.f_code.co_name)
+    )
+    selves = (frame.f_locals.get("self") for frame in methods)
+    return [value for value in selves if issubclass(type(value), kind)]
