@@ -8,6 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from memprof.analysis.endings import last_phase
 from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
 from memprof.recording.model import Ints, Recording
@@ -157,7 +158,7 @@ def _state_table(states: list[_Now], ascii_only: bool) -> RenderableType:
 
 def _doing(recording: Recording) -> str:
     if recording.status == "running":
-        return outcome.last_phase(recording) or "unknown"
+        return last_phase(recording) or "unknown"
     return recording.status.upper()
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from memprof.analysis.endings import last_phase
 from memprof.analysis.finding import SEVERITIES, Finding
 from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
@@ -43,7 +44,7 @@ class HostView:
 def headline(analysis: Analysis) -> Headline:
     """Only a run that finished, whole and measured, is called healthy."""
     problems = [finding for finding in analysis.findings if finding.severity != "note"]
-    if failed := failed_first(analysis):
+    if failed := analysis.failed_first:
         return _failure(analysis, failed)
     running = analysis.status == "running"
     if problems:
@@ -64,12 +65,6 @@ def headline(analysis: Analysis) -> Headline:
     return Headline("good", "Healthy: no memory problem found")
 
 
-def failed_first(analysis: Analysis) -> Recording | None:
-    """An out-of-memory error outranks the failures that it causes on other ranks."""
-    failed = [recording for recording in analysis.recordings if recording.status in _FAILURES]
-    return min(failed, key=lambda r: (r.status != "oom", last_seen(r)), default=None)
-
-
 def world_size_of(analysis: Analysis) -> int:
     return max(recording.header.world_size for recording in analysis.recordings)
 
@@ -78,12 +73,6 @@ def last_seen(recording: Recording) -> float:
     if recording.end and recording.end.time >= recording.header.started:
         return recording.end.time
     return max(recording.slot.time if recording.slot else 0.0, recording.header.started)
-
-
-def last_phase(recording: Recording) -> str | None:
-    if recording.end and recording.end.phase:
-        return recording.end.phase
-    return recording.slot.phase if recording.slot else None
 
 
 def last_step(recording: Recording) -> int | None:
@@ -95,7 +84,8 @@ def position(recording: Recording) -> str:
     """Such as `in backward, after step 41`."""
     phase, step = last_phase(recording), last_step(recording)
     when = "before any step finished" if step is None else f"after step {step:,}"
-    return f"in {phase}, {when}" if phase else when
+    where = "between phases" if phase == "other" else f"in {phase}"
+    return f"{where}, {when}" if phase else when
 
 
 def host_view(recording: Recording) -> HostView:
@@ -120,7 +110,7 @@ def fullest_host(analysis: Analysis) -> tuple[Recording, HostView]:
 
 def by_interest(analysis: Analysis) -> list[DeviceSummary]:
     """The devices of the rank that failed first, then the fullest."""
-    failed = failed_first(analysis)
+    failed = analysis.failed_first
     rank = failed.rank if failed else None
     return sorted(analysis.devices, key=lambda d: (d.rank != rank, -highest_allocated(d)))
 
@@ -144,7 +134,7 @@ def device_caption(analysis: Analysis, device: DeviceSummary) -> str:
     label = device_label(analysis, device)
     if len(analysis.devices) == 1:
         return label
-    failed = failed_first(analysis)
+    failed = analysis.failed_first
     if failed and failed.rank == device.rank and len(analysis.recordings) > 1:
         return f"{label}, which failed first"
     return f"{label}, the fullest of {len(analysis.devices)} devices"

@@ -85,11 +85,11 @@ def test_a_real_job_is_awaited_followed_and_seen_to_die(tmp_path):
             try:
                 terminal.expect(r"forward +backward +.*opt step")
                 terminal.expect(r"held by +history")
+                terminal.expect(r"(?s)(cpu|cuda:0) +(\d+) [a-z].*\1 +(?!\2 )\d+ [a-z]")  # it moves
             finally:
                 job.kill()
-        terminal.expect(r"The run was killed in \w+, after step \d+[^$]*process RSS")
+        terminal.expect(r"The run was killed [\w ]+, after step \d+[^$]*process RSS")
         assert terminal.process.wait(60) == 0
-    assert len(set(re.findall(r"(?:cpu|cuda:0) +(\d+) [a-z]", terminal.text))) > 1
     assert max(map(len, terminal.text.splitlines())) <= 80
 
 

@@ -1,0 +1,27 @@
+"""A plan in a notebook, with the tables and charts of a measured run."""
+
+from memprof.planning.answer import Answer
+from memprof.report import plan_words
+from memprof.report.markup import render
+from memprof.units import format_size
+
+
+def render_fragment(answer: Answer) -> str:
+    from memprof.report.svg import phase_chart
+
+    outcome = answer.outcome
+    prediction, capacity = outcome.prediction, outcome.request.card.capacity
+    share = f"{prediction.peak_reserved / capacity:.0%} of {format_size(capacity)}"
+    return render(
+        "plan.html",
+        standalone=False,
+        answer=answer,
+        prediction=prediction,
+        words=plan_words,
+        chart=phase_chart(prediction.phases, "Predicted memory in each phase"),
+        tiles=[
+            ("Predicted allocated", format_size(prediction.peak_allocated), prediction.peak_phase),
+            ("Predicted reserved", format_size(prediction.peak_reserved), share),
+            ("Host RAM", format_size(prediction.host_bytes), plan_words.host_words(answer)),
+        ],
+    )

@@ -1,0 +1,87 @@
+"""A plan in the terminal. The verdict is printed as soon as it is known, the ways out later."""
+
+import io
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from memprof.planning.answer import Answer
+from memprof.report import plan_words as words
+from memprof.report.console import PIPED_WIDTH, STYLES, indented, labelled, plain, show
+from memprof.report.terminal import phase_table
+from memprof.units import format_size
+
+
+def render_text(answer: Answer) -> str:
+    buffer = io.StringIO()
+    console = Console(file=buffer, width=PIPED_WIDTH, color_system=None, force_jupyter=False)
+    show_verdict(answer, console)
+    show_ways_out(answer, console)
+    return buffer.getvalue().rstrip("\n")
+
+
+def show_verdict(answer: Answer, console: Console) -> None:
+    verdict, prediction = words.headline(answer), answer.outcome.prediction
+    title = plain(verdict.title + ".", f"bold {STYLES[verdict.tone]}")
+    peak = f": peak {format_size(prediction.peak_allocated)} in {prediction.peak_phase}"
+    subject = ("script" if answer.outcome.request.script else "model", answer.subject)
+    parts: list[RenderableType] = [
+        Text.assemble(("memprof: ", "bold"), title, plain(" (a prediction, from a dry run)", "dim")),
+        indented(plain(verdict.detail)),
+        labelled([subject, *words.settings_rows(answer)]),
+        Text(),
+        Text.assemble(("Predicted for each GPU", "bold"), plain(peak)),
+        phase_table(prediction.phases, console),
+        labelled(
+            [("at the peak", words.composition_words(answer)), ("host RAM", words.host_words(answer))]
+        ),
+        Text(),
+        Text("Largest tensors at the peak", "bold"),
+        _tensor_table(answer),
+    ]
+    if prediction.assumptions:
+        parts += [Text(), Text("Assumed", "bold"), _bullets(prediction.assumptions)]
+    show(console, Group(*parts))
+
+
+def show_ways_out(answer: Answer, console: Console) -> None:
+    parts: list[RenderableType] = []
+    if answer.options:
+        title = Text.assemble((words.ways_title(answer), "bold"), (" (least invasive first)", "dim"))
+        parts += [Text(), title, _way_table(answer)]
+    if rows := answer.limits + [("not tried", reason) for reason in answer.untried]:
+        parts += [Text(), labelled(rows)]
+    if parts:
+        show(console, Group(*parts))
+
+
+def _bullets(lines: list[str]) -> RenderableType:
+    table = Table.grid(padding=(0, 1))
+    table.add_column()
+    table.add_column(overflow="fold")
+    for line in lines:
+        table.add_row("-", plain(line))
+    return indented(table)
+
+
+def _tensor_table(answer: Answer) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_column(overflow="fold", style="dim")
+    for group in answer.outcome.prediction.largest:
+        table.add_row(*map(plain, words.tensor_cells(group)))
+    return indented(table)
+
+
+def _way_table(answer: Answer) -> RenderableType:
+    table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="dim")
+    table.add_column("verdict", no_wrap=True)
+    table.add_column("reserved", justify="right", no_wrap=True)
+    table.add_column("change", justify="right", no_wrap=True)
+    table.add_column("with", overflow="fold")
+    for way in words.ways(answer):
+        change = Text.assemble(plain(way.change), plain(f" ({way.description})", "dim"))
+        table.add_row(plain(way.verdict, STYLES[way.tone]), way.reserved, way.saving, change)
+    return indented(table)

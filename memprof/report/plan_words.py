@@ -1,0 +1,123 @@
+"""A plan in words and rows, for both the terminal and the notebook."""
+
+import shlex
+from dataclasses import dataclass
+
+from memprof.planning.answer import Answer, Outcome
+from memprof.planning.cards import overhead
+from memprof.planning.replay import Tensors
+from memprof.report import figures
+from memprof.report.outcome import Headline
+from memprof.units import count_of, format_size
+
+TONES = {"fits": "good", "tight": "warning", "too_big": "error"}
+
+
+@dataclass
+class Way:
+    verdict: str
+    tone: str
+    reserved: str
+    saving: str
+    description: str
+    change: str
+
+
+def headline(answer: Answer) -> Headline:
+    outcome = answer.outcome
+    request, prediction = outcome.request, outcome.prediction
+    gpus, capacity = outcome.settings.gpus, format_size(request.card.capacity)
+    cards = f"{gpus} x {request.card.name}" if gpus > 1 else f"one {request.card.name}"
+    title = {"fits": "Fits", "tight": "Tight on", "too_big": "Does not fit"}[outcome.verdict]
+    each = " on each GPU" if gpus > 1 else ""
+    detail = (
+        f"It needs {format_size(outcome.needed)} of {capacity}{each}: "
+        f"{format_size(prediction.peak_reserved)} reserved and "
+        f"{format_size(overhead(gpus))} for CUDA itself."
+    )
+    if not outcome.fits_gpu:
+        detail += (
+            f" It would run out in {prediction.failing_phase}, "
+            f"asking for {format_size(prediction.failing_request)}."
+        )
+    if outcome.host_failing_phase:
+        detail += (
+            f" The host would run out in {outcome.host_failing_phase}: it needs "
+            f"{format_size(prediction.host_bytes)} and has {format_size(request.host_memory)}."
+        )
+        if outcome.fits_gpu:
+            return Headline("error", f"Fits {cards}, but not the host's memory", detail)
+    elif outcome.verdict == "tight" and not outcome.gpu_is_tight:
+        return Headline("warning", f"Fits {cards}, but the host's memory is tight", detail)
+    return Headline(TONES[outcome.verdict], f"{title} {cards}", detail)
+
+
+def name_of(answer: Answer) -> str:
+    request = answer.outcome.request
+    return request.model or shlex.join(request.script)
+
+
+def settings_rows(answer: Answer) -> list[tuple[str, str]]:
+    request = answer.outcome.request
+    if request.script:
+        return []
+    words: dict[bool, list[str]] = {True: [], False: []}
+    for name, value in answer.shown_settings.items():
+        label = name.replace("_", "-")
+        if value is True:
+            words[name in request.given].append(label)
+        elif value is False and name == "checkpointing":
+            words[False].append("no checkpointing")
+        elif value is not None and value is not False:
+            words[name in request.given].append(f"{label} {value}")
+    rows = [("given", words[True]), ("defaults", words[False])]
+    return [(label, ", ".join(items)) for label, items in rows if items]
+
+
+def composition_words(answer: Answer) -> str:
+    parts = figures.composition_parts(answer.outcome.prediction.composition)
+    ranked = sorted(parts, key=lambda part: -part.bytes)
+    return ", ".join(f"{part.label} {format_size(part.bytes)}" for part in ranked if part.bytes)
+
+
+def host_words(answer: Answer) -> str:
+    host = answer.outcome.prediction.host
+    training = max((size for phase, size in host.items() if phase != "setup"), default=None)
+    words = f"{format_size(host['setup'])} while loading"
+    return words + (f", {format_size(training)} in training" if training is not None else "")
+
+
+def tensor_cells(group: Tensors) -> tuple[str, str, str]:
+    """Size, shape, and what it is."""
+    size = format_size(group.bytes)
+    shape = f"{group.dtype} [{', '.join(map(str, group.shape))}]" if group.dtype else ""
+    origin = f"{group.operator} at {group.site}" if group.site else group.operator
+    what = origin or group.role.replace("_", " ")
+    return f"{group.count} x {size}" if group.count > 1 else size, shape, what
+
+
+def ways(answer: Answer) -> list[Way]:
+    before = answer.outcome.prediction
+    rows = []
+    for option in answer.options:
+        outcome = option.outcome
+        saved = before.peak_reserved - outcome.prediction.peak_reserved
+        saving = f"{'-' if saved > 0 else '+'}{format_size(abs(saved))}" if saved else "same"
+        description = option.description
+        if outcome.settings.offload or outcome.host_failing_phase:
+            description += f"; the host needs {format_size(outcome.prediction.host_bytes)}"
+        reserved = format_size(outcome.prediction.peak_reserved)
+        tone = TONES[outcome.verdict]
+        rows.append(Way(_short_verdict(outcome), tone, reserved, saving, description, option.change))
+    return rows
+
+
+def ways_title(answer: Answer) -> str:
+    count = sum(option.outcome.fits for option in answer.options)
+    return f"{count_of(count, 'way')} out" if count else "No way out was found"
+
+
+def _short_verdict(outcome: Outcome) -> str:
+    if outcome.fits_gpu and not outcome.fits:
+        return "host full"
+    return outcome.verdict.replace("_", " ")
