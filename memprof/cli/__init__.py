@@ -17,6 +17,7 @@ COMMANDS = {
     "report": "report on a finished, crashed or running run",
     "watch": "follow a running job in the terminal",
     "compare": "show what changed between two runs",
+    "plan": "predict whether a run fits, and what to change, without a GPU",
     "explain": "diagnose an error log or a PyTorch memory snapshot",
 }
 BAD_INPUT = 2

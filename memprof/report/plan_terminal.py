@@ -27,14 +27,19 @@ def show_verdict(answer: Answer, console: Console) -> None:
     peak = f": peak {format_size(prediction.peak_allocated)} in {prediction.peak_phase}"
     subject = ("script" if answer.outcome.request.script else "model", answer.subject)
     parts: list[RenderableType] = [
-        Text.assemble(("memprof: ", "bold"), title, plain(" (a prediction, from a dry run)", "dim")),
+        Text.assemble(
+            ("memprof: ", "bold"), title, plain(" (a prediction, from a dry run)", "dim")
+        ),
         indented(plain(verdict.detail)),
         labelled([subject, *words.settings_rows(answer)]),
         Text(),
         Text.assemble(("Predicted for each GPU", "bold"), plain(peak)),
         phase_table(prediction.phases, console),
         labelled(
-            [("at the peak", words.composition_words(answer)), ("host RAM", words.host_words(answer))]
+            [
+                ("at the peak", words.composition_words(answer)),
+                ("host RAM", words.host_words(answer)),
+            ]
         ),
         Text(),
         Text("Largest tensors at the peak", "bold"),
@@ -48,7 +53,9 @@ def show_verdict(answer: Answer, console: Console) -> None:
 def show_ways_out(answer: Answer, console: Console) -> None:
     parts: list[RenderableType] = []
     if answer.options:
-        title = Text.assemble((words.ways_title(answer), "bold"), (" (least invasive first)", "dim"))
+        title = Text.assemble(
+            (words.ways_title(answer), "bold"), (" (least invasive first)", "dim")
+        )
         parts += [Text(), title, _way_table(answer)]
     if rows := answer.limits + [("not tried", reason) for reason in answer.untried]:
         parts += [Text(), labelled(rows)]

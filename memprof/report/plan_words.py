@@ -108,7 +108,9 @@ def ways(answer: Answer) -> list[Way]:
             description += f"; the host needs {format_size(outcome.prediction.host_bytes)}"
         reserved = format_size(outcome.prediction.peak_reserved)
         tone = TONES[outcome.verdict]
-        rows.append(Way(_short_verdict(outcome), tone, reserved, saving, description, option.change))
+        rows.append(
+            Way(_short_verdict(outcome), tone, reserved, saving, description, option.change)
+        )
     return rows
 
 

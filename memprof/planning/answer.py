@@ -1,0 +1,117 @@
+"""What a plan found: the prediction for the user's settings, and for other ones."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from memprof.planning.cards import overhead
+from memprof.planning.replay import ROLES, Prediction
+from memprof.planning.settings import Request, Settings
+
+TIGHT = 0.9
+
+
+@dataclass
+class Outcome:
+    request: Request
+    settings: Settings
+    prediction: Prediction
+
+    @property
+    def needed(self) -> int:
+        """What the card must have: the allocator's peak and the CUDA context."""
+        return self.prediction.peak_reserved + overhead(self.settings.gpus)
+
+    @property
+    def fits_gpu(self) -> bool:
+        return self.prediction.failing_phase is None
+
+    @property
+    def host_failing_phase(self) -> str | None:
+        limit = self.request.host_memory
+        over = (p for p, size in self.prediction.host.items() if limit is not None and size > limit)
+        return next(over, None)
+
+    @property
+    def failing_phase(self) -> str | None:
+        return self.prediction.failing_phase or self.host_failing_phase
+
+    @property
+    def fits(self) -> bool:
+        return self.failing_phase is None
+
+    @property
+    def gpu_is_tight(self) -> bool:
+        return self.needed > TIGHT * self.request.card.capacity
+
+    @property
+    def verdict(self) -> str:
+        if not self.fits:
+            return "too_big"
+        limit = self.request.host_memory
+        host_is_tight = limit is not None and self.prediction.host_bytes > TIGHT * limit
+        return "tight" if self.gpu_is_tight or host_is_tight else "fits"
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            "verdict": self.verdict,
+            "peak_allocated": self.prediction.peak_allocated,
+            "peak_reserved": self.prediction.peak_reserved,
+            "peak_phase": self.prediction.peak_phase,
+            "failing_phase": self.failing_phase,
+            "host_bytes": self.prediction.host_bytes,
+        }
+
+
+@dataclass
+class Option:
+    change: str  # what to add to the command
+    description: str
+    outcome: Outcome
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"change": self.change, "description": self.description, **self.outcome.figures()}
+
+
+@dataclass
+class Answer:
+    outcome: Outcome
+    subject: str  # such as "LlamaForCausalLM, 6.74B parameters"
+    options: list[Option] = field(default_factory=list)
+    largest_batch: int | None = None
+    fewest_gpus: int | None = None
+    limits: list[tuple[str, str]] = field(default_factory=list)  # those two, in words
+    untried: list[str] = field(default_factory=list)
+
+    @property
+    def shown_settings(self) -> dict[str, Any]:
+        request, settings = self.outcome.request, self.outcome.settings
+        return {"gpus": settings.gpus} if request.script else dict(vars(settings))
+
+    def to_dict(self) -> dict[str, Any]:
+        request, prediction = self.outcome.request, self.outcome.prediction
+        training = [size for phase, size in prediction.host.items() if phase != "setup"]
+        return {
+            **self.outcome.figures(),
+            "model": request.model,
+            "script": request.script or None,
+            "gpu": request.card.name,
+            "capacity": request.card.capacity,
+            "context_bytes": overhead(self.outcome.settings.gpus),
+            "failing_request": prediction.failing_request,
+            "host_memory": request.host_memory,
+            "host_load_bytes": prediction.host["setup"],
+            "host_training_bytes": max(training, default=None),
+            "phases": {name: phase.to_dict() for name, phase in prediction.phases.items()},
+            "composition": {role: getattr(prediction.composition, role) for role in ROLES},
+            "largest_tensors": [
+                {**asdict(group), "shape": list(group.shape)} for group in prediction.largest
+            ],
+            "settings": self.shown_settings,
+            "defaults": [name for name in self.shown_settings if name not in request.given],
+            "assumptions": prediction.assumptions,
+            "options": [option.to_dict() for option in self.options],
+            "untried": self.untried,
+            "largest_batch_size": self.largest_batch,
+            "fewest_gpus": self.fewest_gpus,
+        }

@@ -1,0 +1,105 @@
+"""The changes that save memory, least invasive first. Each returns the settings it would give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from memprof.planning.cards import Card
+from memprof.planning.settings import Settings
+
+LORA_RANK = 16
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    apply: Callable[[Settings], Settings]
+
+
+def with_batch(settings: Settings, size: int) -> Settings:
+    """Accumulation makes up the batch, except under FSDP, where it keeps gradients unsharded."""
+    samples = settings.batch_size * settings.grad_accum
+    accumulation = settings.grad_accum if settings.strategy == "fsdp" else -(-samples // size)
+    return replace(settings, batch_size=size, grad_accum=accumulation)
+
+
+def sharded(settings: Settings, gpus: int) -> Settings:
+    """Fully sharded, by the engine that is in use."""
+    if settings.quantize:
+        return replace(settings, gpus=gpus, strategy=settings.strategy or "ddp")
+    if settings.deepspeed:
+        return replace(settings, gpus=gpus)  # the file names the stage
+    return replace(settings, gpus=gpus, strategy="zero3" if settings.zero_stage else "fsdp")
+
+
+def gentle_changes(card: Card, has_sdpa: bool) -> list[Change]:
+    """They leave what is learnt as it is, but for rounding."""
+    half = "bf16" if card.has_bf16 else "fp16"
+
+    def attention(s: Settings) -> Settings:
+        return replace(s, attention="sdpa") if s.attention == "eager" and has_sdpa else s
+
+    def mixed(s: Settings) -> Settings:
+        return replace(s, precision=f"{half}-mixed") if s.precision == "fp32" else s
+
+    def fused(s: Settings) -> Settings:
+        return replace(s, optimizer="adamw_torch_fused") if s.optimizer == "adamw_torch" else s
+
+    def evaluation(s: Settings) -> Settings:
+        return replace(s, eval_batch_size=min(s.eval_batch_size, 1))
+
+    return [
+        Change("smaller eval batch", evaluation),
+        Change("smaller batch", lambda s: with_batch(s, 1)),
+        Change("checkpointing", lambda s: replace(s, checkpointing=True)),
+        Change("fused attention", attention),
+        Change("mixed precision", mixed),
+        Change("fused optimizer", fused),
+    ]
+
+
+def deep_changes(card: Card) -> list[Change]:
+    """They change the arithmetic, what is trained, or the engine."""
+
+    def halved(s: Settings) -> Settings:
+        """Full training in pure fp16 diverges, and DeepSpeed's weights are 16-bit already."""
+        if s.precision.endswith("true") or s.zero_stage is not None:
+            return s
+        if card.has_bf16 or s.lora:
+            return replace(s, precision="bf16-true" if card.has_bf16 else "fp16-true")
+        return s
+
+    def eight_bit(s: Settings) -> Settings:
+        is_adam = s.optimizer in ("adamw_torch", "adamw_torch_fused")
+        usable = is_adam and s.strategy != "fsdp" and not (s.offload or s.deepspeed)
+        return replace(s, optimizer="adamw_8bit") if usable else s
+
+    def both(s: Settings) -> Settings:
+        return eight_bit(halved(s)) if halved(s) != s != eight_bit(s) else s
+
+    def lora(s: Settings) -> Settings:
+        return s if s.lora else halved(replace(s, lora=LORA_RANK))
+
+    def qlora(s: Settings) -> Settings:
+        if s.quantize or s.deepspeed:
+            return s
+        if s.is_sharded:
+            s = replace(s, strategy="ddp", offload=False)
+        return halved(replace(s, lora=s.lora or LORA_RANK, quantize="4bit"))
+
+    def shard(s: Settings) -> Settings:
+        return sharded(s, s.gpus) if s.gpus > 1 else s
+
+    def offload(s: Settings) -> Settings:
+        if s.offload or s.quantize or (s.deepspeed and not s.is_sharded):
+            return s
+        return replace(s, strategy=s.strategy if s.is_sharded else "fsdp", offload=True)
+
+    return [
+        Change("16-bit weights", halved),
+        Change("8-bit optimizer", eight_bit),
+        Change("16-bit weights, 8-bit optimizer", both),
+        Change("LoRA", lora),
+        Change("QLoRA", qlora),
+        Change("sharding", shard),
+        Change("offload", offload),
+    ]

@@ -1,0 +1,184 @@
+"""One rank of each strategy, through the real engine, set up as Trainer and accelerate do."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from memprof.planning.dry import private
+from memprof.planning.dry.ledger import Ledger
+from memprof.planning.dry.operators import convert
+from memprof.planning.dry.optimizers import make_optimizer
+from memprof.planning.dry.tensors import GPU
+from memprof.planning.settings import Settings
+
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+Context = contextlib.AbstractContextManager[Any]
+
+
+class Plain:
+    """One GPU."""
+
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.settings, self.ledger = settings, ledger
+        self.half = HALVES.get(settings.precision[:4])
+        self.mixed = settings.precision.endswith("mixed")
+        self.weight_dtype = self.half if self.half and not self.mixed else torch.float32
+        self.input_dtype = self.weight_dtype
+        self.model: Any = None
+        self.optimizer: Any = None
+
+    def loading(self) -> Context:
+        return contextlib.nullcontext()
+
+    def prepare(self, model: Any) -> None:
+        self.model = self.wrap(model)
+        self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.ledger)
+
+    def wrap(self, model: Any) -> Any:
+        return model.to(GPU)
+
+    def accumulating(self) -> Context:
+        return contextlib.nullcontext()
+
+    def forward(self, batch: dict[str, Any]) -> Any:
+        if not self.mixed:
+            return self.model(**batch)
+        with torch.autocast("cpu", self.half):
+            outputs = self.model(**batch)
+        # accelerate returns 16-bit outputs, logits included, as fp32 copies.
+        values = dict(outputs) if isinstance(outputs, Mapping) else outputs
+        return convert(values, lambda t: t.float() if t.dtype in HALVES.values() else t)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def clip(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def zero_grad(self) -> None:
+        self.model.zero_grad()
+
+
+class Replicated(Plain):
+    def wrap(self, model: Any) -> Any:
+        private.join_fake_group(self.settings.gpus)
+        return torch.nn.parallel.DistributedDataParallel(
+            model.to(GPU), find_unused_parameters=not self.settings.checkpointing
+        )
+
+    def accumulating(self) -> Context:
+        return self.model.no_sync()
+
+
+class FullySharded(Plain):
+    def wrap(self, model: Any) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        private.join_fake_group(self.settings.gpus)
+        private.place_fsdp_on(GPU)
+        fsdp = private.fsdp2()
+        options = {"mesh": init_device_mesh("cpu", (self.settings.gpus,))}
+        if self.mixed:
+            options["mp_policy"] = fsdp.MixedPrecisionPolicy(self.half, self.half, self.half)
+        if self.settings.offload:
+            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=False)
+        modules = list(model.modules())
+        layers = {name for m in modules for name in getattr(m, "_no_split_modules", None) or ()}
+        for module in reversed(modules[1:]):
+            if type(module).__name__ in layers:
+                fsdp.fully_shard(module, reshard_after_forward=True, **options)
+        head = model.get_output_embeddings()
+        if head is not None and not self.settings.lora:
+            embedding = model.get_input_embeddings()
+            if getattr(embedding, "weight", None) is not head.weight and not _shares_weights(model):
+                fsdp.fully_shard(embedding, reshard_after_forward=True, **options)
+                fsdp.fully_shard(head, reshard_after_forward=False, **options)
+        return fsdp.fully_shard(model, **options)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Any:
+        self.ledger.assume(
+            "Under FSDP, Trainer keeps whole gradients on every GPU while it accumulates. "
+            "Its sync_each_batch option avoids that: plan it with --grad-accum 1."
+        )
+        self.model.set_requires_gradient_sync(False)
+        yield
+        self.model.set_requires_gradient_sync(True)
+
+
+class Zero(Plain):
+    """DeepSpeed casts the weights itself, keeps fp32 copies, and clips inside its step."""
+
+    def __init__(self, settings: Settings, ledger: Ledger, config: dict[str, Any]) -> None:
+        super().__init__(settings, ledger)
+        import deepspeed
+
+        self._deepspeed, self._config = deepspeed, config
+        self.input_dtype = self.half or torch.float32
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(settings.gpus))
+        private.join_fake_group(settings.gpus)
+        place_deepspeed_on_gpu(deepspeed)
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+    def loading(self) -> Context:
+        if self.settings.zero_stage != 3:
+            return contextlib.nullcontext()
+        return self._deepspeed.zero.Init(config_dict_or_path=self._config)
+
+    def prepare(self, model: Any) -> None:
+        self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.ledger)
+        self.model, zero, *_ = self._deepspeed.initialize(
+            model=model, optimizer=self.optimizer, config=self._config
+        )
+        name_deepspeed_buffers(zero, self.ledger)
+
+    def forward(self, batch: dict[str, Any]) -> Any:
+        return self.model(**batch)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.model.backward(loss)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Any:
+        yield
+        self.model.step()  # it only counts the micro-batch
+
+    def clip(self) -> None:
+        pass
+
+    def step(self) -> None:
+        self.model.step()
+
+    def zero_grad(self) -> None:
+        pass
+
+
+def place_deepspeed_on_gpu(deepspeed: Any) -> None:
+    """Its CPU accelerator needs no streams and no compiler; only the device differs."""
+    accelerator = deepspeed.accelerator.get_accelerator()
+    accelerator.current_device_name = lambda: str(GPU)
+    accelerator.device_name = lambda index=None: "cpu" if index is None else str(GPU)
+    accelerator.on_accelerator = lambda tensor: tensor.device == GPU
+    accelerator.is_fp16_supported = lambda: True
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def name_deepspeed_buffers(zero: Any, ledger: Ledger) -> None:
+    for attribute, role in (
+        ("grad_partitions_flat_buffer", "gradients"),
+        ("fp32_partitioned_groups_flat", "optimizer_state"),
+        ("single_partition_of_fp32_groups", "optimizer_state"),
+    ):
+        held = getattr(zero, attribute, None)
+        ledger.name(held if isinstance(held, list) else [held], role)
+
+
+def _shares_weights(model: Any) -> bool:
+    named = model.named_parameters(remove_duplicate=False)
+    return len(list(named)) > len(list(model.parameters()))

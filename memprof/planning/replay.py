@@ -1,0 +1,157 @@
+"""Feeds a trace to the allocator model, and reads a prediction from it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from memprof.allocator import Block, CachingAllocator, OutOfMemory
+from memprof.analysis.summary import PhaseSummary
+from memprof.planning.trace import Allocation, Trace
+from memprof.recording.schema import Composition
+
+TENSORS_LISTED = 6
+ROLES = ("parameters", "gradients", "optimizer_state", "activations", "other")
+
+
+@dataclass
+class Tensors:
+    """Like tensors, made at one place, that are alive at the peak."""
+
+    bytes: int  # of each
+    count: int
+    shape: tuple[int, ...]
+    dtype: str
+    role: str
+    operator: str
+    site: str
+
+
+@dataclass
+class Prediction:
+    """One GPU's figures. If the run does not fit, they are what it would need."""
+
+    phases: dict[str, PhaseSummary]
+    failing_phase: str | None
+    failing_request: int | None
+    composition: Composition
+    largest: list[Tensors]
+    host: dict[str, int]  # the node's peak in each phase
+    assumptions: list[str]
+    with_expandable_segments: "Prediction | None" = None
+
+    @property
+    def peak_allocated(self) -> int:
+        return max(phase.peak_allocated or 0 for phase in self.phases.values())
+
+    @property
+    def peak_reserved(self) -> int:
+        return max(phase.peak_reserved or 0 for phase in self.phases.values())
+
+    @property
+    def peak_phase(self) -> str:
+        return self.composition.phase
+
+    @property
+    def host_bytes(self) -> int:
+        return max(self.host.values())
+
+
+@dataclass
+class _Replay:
+    phases: dict[str, PhaseSummary] = field(default_factory=dict)
+    peak_event: int = 0
+    peak_phase: str = "setup"
+    failing_phase: str | None = None
+    failing_request: int | None = None
+
+
+def predict(trace: Trace, room: int) -> Prediction:
+    """`room` is what the allocator may reserve. Near it, the allocator gives back its cache."""
+    prediction = _predict(trace, room, trace.expandable)
+    if prediction.failing_phase and not trace.expandable and prediction.peak_allocated < room:
+        prediction.with_expandable_segments = _predict(trace, room, expandable=True)
+    return prediction
+
+
+def _predict(trace: Trace, room: int, expandable: bool) -> Prediction:
+    bounded = _replay(trace, CachingAllocator(room, expandable=expandable))
+    whole = bounded
+    if bounded.failing_phase:
+        whole = _replay(trace, CachingAllocator(expandable=expandable))
+    alive = _alive_after(trace, whole.peak_event)
+    roles = {role: sum(a.size for a in alive if a.role == role) for role in ROLES}
+    return Prediction(
+        phases=whole.phases,
+        failing_phase=bounded.failing_phase,
+        failing_request=bounded.failing_request,
+        composition=Composition(device=0, phase=whole.peak_phase, **roles),
+        largest=_largest(alive),
+        host={phase: peak * trace.ranks_on_node for phase, peak in _host_peaks(trace).items()},
+        assumptions=trace.assumptions,
+    )
+
+
+def _stretches(trace: Trace) -> Iterator[tuple[str, range]]:
+    ends = [stretch.start for stretch in trace.stretches[1:]] + [len(trace.events)]
+    for stretch, end in zip(trace.stretches, ends, strict=True):
+        yield stretch.phase, range(stretch.start, end)
+
+
+def _replay(trace: Trace, allocator: CachingAllocator) -> _Replay:
+    result, highest = _Replay(), 0
+    blocks: dict[Allocation, Block] = {}
+    for phase, span in _stretches(trace):
+        allocator.reset_peaks()
+        for at in span:
+            event = trace.events[at]
+            if event is None:
+                allocator.empty_cache()
+            elif event in blocks:
+                allocator.free(blocks.pop(event))
+            elif event.on_gpu:
+                try:
+                    blocks[event] = allocator.malloc(event.size)
+                except OutOfMemory:
+                    result.failing_phase, result.failing_request = phase, event.size
+                    return result
+                if allocator.allocated > highest:
+                    highest, result.peak_event, result.peak_phase = allocator.allocated, at, phase
+        before = result.phases.get(phase, PhaseSummary(0, 0))
+        result.phases[phase] = PhaseSummary(
+            peak_allocated=max(before.peak_allocated or 0, allocator.peak_allocated),
+            peak_reserved=max(before.peak_reserved or 0, allocator.peak_reserved),
+            end_allocated=allocator.allocated,
+            end_reserved=allocator.reserved,
+        )
+    return result
+
+
+def _alive_after(trace: Trace, last: int) -> list[Allocation]:
+    seen = Counter(event for event in trace.events[: last + 1] if event and event.on_gpu)
+    return [event for event, times in seen.items() if times == 1]
+
+
+def _largest(alive: list[Allocation]) -> list[Tensors]:
+    groups: dict[tuple[object, ...], Tensors] = {}
+    for a in alive:
+        # Where a weight's twin was made says nothing, so those are grouped by shape alone.
+        made = (a.operator, a.site) if a.role in ("activations", "other") else ("", "")
+        key = (a.size, a.shape, a.dtype, a.role, made)
+        groups.setdefault(key, Tensors(a.size, 0, a.shape, a.dtype, a.role, *made)).count += 1
+    ranked = sorted(groups.values(), key=lambda group: (-group.bytes, -group.count))
+    return ranked[:TENSORS_LISTED]
+
+
+def _host_peaks(trace: Trace) -> dict[str, int]:
+    peaks: dict[str, int] = {}
+    level = 0
+    alive: set[Allocation] = set()
+    for phase, span in _stretches(trace):
+        peaks[phase] = max(peaks.get(phase, 0), level)
+        for event in trace.events[span.start : span.stop]:
+            if event is None or event.on_gpu:
+                continue
+            level += -event.size if event in alive else event.size
+            alive ^= {event}
+            peaks[phase] = max(peaks[phase], level)
+    return peaks

@@ -1,0 +1,34 @@
+"""What a dry run leaves behind: every allocation and release, in order."""
+
+from dataclasses import dataclass, field
+
+EMPTY_CACHE = None
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    size: int
+    on_gpu: bool
+    role: str  # a field of `Composition`
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    operator: str = ""
+    site: str = ""
+
+
+@dataclass
+class Stretch:
+    """A phase lasts from its event until the next stretch. Its name may be corrected later."""
+
+    start: int
+    phase: str
+
+
+@dataclass
+class Trace:
+    # An allocation's first appearance makes it, and its second releases it.
+    events: list[Allocation | None] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=lambda: [Stretch(0, "setup")])
+    assumptions: list[str] = field(default_factory=list)
+    expandable: bool = False
+    ranks_on_node: int = 1

@@ -1,0 +1,155 @@
+"""The process that answers one request. It imports the libraries once, and forks for each run."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+from memprof.errors import InputError
+from memprof.planning.answer import Answer, Outcome
+from memprof.planning.replay import predict
+from memprof.planning.runner import how_it_ended
+from memprof.planning.settings import Request, Settings, objection, packages_needed
+from memprof.planning.trace import Trace
+from memprof.planning.ways_out import Search, add_allocator_option
+
+AT_ONCE = 2
+Send = Callable[[str, Any], None]
+
+
+def main(job: int, pipe: int) -> None:
+    with open(job, "rb") as file:
+        request, ways_out = pickle.load(file)
+    os.set_inheritable(pipe, False)
+    messages = open(pipe, "wb")  # noqa: SIM115
+
+    def send(kind: str, content: Any) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        pickle.dump((kind, content), messages)
+        messages.flush()
+
+    try:
+        answer = (_plan_script if request.script else _plan_model)(request, send, ways_out)
+        send("answer", answer)
+    except InputError as error:
+        send("error", str(error))
+    except (KeyboardInterrupt, BrokenPipeError):
+        pass
+    except Exception as error:
+        send("error", explain_failure(error))
+    finally:
+        os._exit(0)  # a script's exit handlers might save things, and its threads never end
+
+
+def explain_failure(error: BaseException) -> str:
+    if os.environ.get("MEMPROF_DEBUG"):
+        return "".join(traceback.format_exception(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [f for f in frames if not any(f"{os.sep}{name}{os.sep}" in f.filename for name in ("torch", "planning"))]  # fmt: skip
+    frame = (outside or frames)[-1]
+    words = " ".join(str(error).split())[:300]
+    return (
+        f"the dry run failed at {os.path.basename(frame.filename)}:{frame.lineno} "
+        f"({type(error).__name__}: {words}): if that code works on a GPU, "
+        "measure it there with `memprof run`"
+    )
+
+
+def _plan_script(request: Request, send: Send, ways_out: bool) -> Answer:
+    from memprof.planning.dry.script import dry_run
+
+    trace, subject = dry_run(request)
+    prediction = predict(trace, request.room(request.settings))
+    answer = Answer(Outcome(request, request.settings, prediction), subject)
+    send("verdict", answer)
+    if ways_out:
+        add_allocator_option(answer)
+    return answer
+
+
+def _plan_model(request: Request, send: Send, ways_out: bool) -> Answer:
+    send("progress", "reading the model's config")
+    from memprof.planning.dry.model import Model
+    from memprof.planning.dry.training import dry_run
+
+    model = Model(request)
+    settings = model.with_defaults(request.settings)
+    dry_runs = Forks(request, settings, lambda each: dry_run(request, model, each), send)
+    (outcome,) = dry_runs([settings])
+    if isinstance(outcome, str):
+        raise InputError(outcome)
+    answer = Answer(outcome, model.subject)
+    send("verdict", answer)
+    if ways_out:
+        Search(answer, dry_runs, model.has_sdpa).run()
+    return answer
+
+
+class Forks:
+    """Engines keep global state, so each dry run gets a fresh copy of this process."""
+
+    def __init__(
+        self, request: Request, base: Settings, dry_run: Callable[[Settings], Trace], send: Send
+    ) -> None:
+        self._request, self._base, self._dry_run, self._send = request, base, dry_run, send
+        self._known: dict[Settings, Outcome | str] = {}
+        self._context = multiprocessing.get_context("fork")
+
+    def __call__(self, wanted: Sequence[Settings]) -> list[Outcome | str]:
+        waiting = [settings for settings in dict.fromkeys(wanted) if settings not in self._known]
+        running: dict[Any, tuple[Settings, Any]] = {}
+        while waiting or running:
+            while waiting and len(running) < AT_ONCE:
+                settings = waiting.pop(0)
+                if problem := objection(settings, self._request.card) or _import_for(settings):
+                    self._known[settings] = problem
+                    continue
+                flags = settings.flags_since(self._base)
+                self._send("progress", f"trying {flags}" if flags else "dry run")
+                receiver, sender = self._context.Pipe(duplex=False)
+                process = self._context.Process(target=self._child, args=(settings, sender))
+                process.start()
+                sender.close()
+                running[receiver] = settings, process
+            for receiver in wait(list(running)) if running else ():
+                self._collect(receiver, *running.pop(receiver))
+        return [self._known[settings] for settings in wanted]
+
+    def _collect(self, receiver: Any, settings: Settings, process: Any) -> None:
+        with receiver, contextlib.suppress(EOFError):
+            self._known[settings] = receiver.recv()
+        process.join()
+        self._known.setdefault(settings, f"the dry run {how_it_ended(process.exitcode)}")
+
+    def _child(self, settings: Settings, sender: Any) -> None:
+        try:
+            prediction = predict(self._dry_run(settings), self._request.room(settings))
+            sender.send(Outcome(self._request, settings, prediction))
+        except InputError as error:
+            sender.send(str(error))
+        except Exception as error:
+            sender.send(explain_failure(error))
+        finally:
+            os._exit(0)
+
+
+def _import_for(settings: Settings) -> str | None:
+    """Before the fork, so that it is paid for once. Returns what went wrong."""
+    names = list(packages_needed(settings))
+    names += ["torch.distributed.fsdp", "torch.distributed.tensor"] * (settings.strategy == "fsdp")
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            return f"{name} cannot be imported ({' '.join(str(error).split())[:200]}): reinstall it"
+    gc.freeze()  # collections in the copy then neither scan nor copy these pages
+    return None
