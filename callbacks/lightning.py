@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 from memprof.callbacks.session import Session, checked_folder
-
 from memprof.capture.guard import Guard
 from memprof.messages import warn
 from memprof.patching import Patches
@@ -60,11 +59,11 @@ class MemProfLightningCallback(_Base):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._send_peaks(trainer)
-        self._session.end()
+        self._end(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._session.raised(exception, "eval")
-        self._session.end(exception)
+        self._end(exception)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._step = trainer.global_step
@@ -102,6 +101,13 @@ class MemProfLightningCallback(_Base):
 
     on_test_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
+
+    def _end(self, error: BaseException | None) -> None:
+        self._session.end(error)
+        if not self._session.is_open and type(self) is MemProfLightningCallback:
+            # Lightning lends each callback these methods of the model, which keep it alive.
+            vars(self).pop("log", None)
+            vars(self).pop("log_dict", None)
 
     def _evaluation_ends(self, trainer: Any) -> None:
         self._session.leave("eval")

@@ -15,13 +15,19 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+try:
+    from transformers import DefaultFlowCallback, TrainerCallback
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    hint = "MemProfCallback is for Hugging Face's Trainer: pip install transformers accelerate"
+    raise ModuleNotFoundError(hint, name=error.name) from None
+
+from memprof import profiler
 from memprof.callbacks.forecast import Forecaster
 from memprof.callbacks.session import Session, checked_folder
 from memprof.callbacks.trainer_logs import peaks_added
 from memprof.callbacks.trainer_settings import settings_of
-from transformers import DefaultFlowCallback, TrainerCallback
-
-from memprof import profiler
 from memprof.capture.guard import Guard
 from memprof.messages import warn
 from memprof.patching import Patches
