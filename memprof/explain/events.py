@@ -65,7 +65,7 @@ _NOTICES: list[tuple[Kind, re.Pattern[str]]] = [
             r"(?:exit(?:ed)?(?:with)?(?:code|status)|returncode|withcode)\W{0,2}(?:-9|137)(?!\d)"
             r"|signal9\((?:sigkill|killed)\)|withsignalsigkill|signals\.sigkill:9"
             r"|killedbysignal:killed|task[\d,-]+:killed|^killed(?::9)?$|line\d+:\d+killed"
-            r"|^zsh:killed|^\[\d+\]\+?\d*killed"
+            r"|sh:(?:\d+:)?killed|^\[\d+\]\+?\d*killed"
         ),
     ),
 ]
@@ -124,6 +124,7 @@ class _Scan:
         self._consumed: set[int] = set()
         self._activity: str | None = None
         self._in_root_cause = False
+        self._retry_window = 0  # talk of retrying before this line is about the last event
 
     def run(self) -> None:
         for at, line in enumerate(self._lines):
@@ -153,7 +154,7 @@ class _Scan:
         self._found.progress += is_progress
         self._activity = activity_after(text, self._activity)
         process.chained = process.chained or bool(_CHAINED.search(text))
-        if self._found.events and _RETRY.search(text):
+        if at < self._retry_window and _RETRY.search(text):
             self._found.events[-1].retried = True
         process.idle += not text.startswith("  ")
         if process.idle > STALE_AFTER and process.traceback.frames:
@@ -164,6 +165,8 @@ class _Scan:
             process.rank = int(spawned[1])
         elif text.startswith("Root Cause"):
             self._in_root_cause = True
+        elif text.startswith("====="):
+            process.rank = None
         elif listed := _ROOT_CAUSE.match(text):
             process.rank = int(listed[1])
             if self._in_root_cause:
@@ -186,6 +189,7 @@ class _Scan:
         if kind is not None:
             if kind != "error" and not is_launchers:
                 self._consumed.update(i for i in rest if not shows_progress(self._lines[i].text))
+            self._retry_window = max([at, *rest]) + 5
             self._add(
                 Event(
                     kind=kind,
@@ -218,7 +222,8 @@ class _Scan:
             if not text or _EXCEPTION.search(text) or "Traceback" in text or 'File "' in text:
                 break
             squashed = _squash(text)
-            if _notice(squashed) or _EXIT.search(squashed) or (is_memory and parse_message(text)):
+            another = parse_message(text) if is_memory else None
+            if _notice(squashed) or _EXIT.search(squashed) or (another and not another.library):
                 break
             rest.append(index)
             if len(rest) == 16:

@@ -29,6 +29,7 @@ _GLUED = re.compile(
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?: ?[AP]M)?(?:Z| UTC| ?[+-]\d\d:?\d\d)?"
 _DATE = r"(?:\d{2,4}[-/.]\d\d(?:[-/.]\d{2,4})?|(?:[A-Z][a-z]{2} +){1,2}\d\d?)"
 _TIME = rf"(?:{_DATE}[T _,]{{1,2}})?{_CLOCK}"
+_STAMP = re.compile(rf"(?:\[{_TIME}\]|{_TIME}) ")
 _LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _PREFIX = re.compile(
     rf"""\ ?(?:
@@ -49,6 +50,11 @@ _BEGINNING = re.compile(
     r'\s*(?:File "|Traceback \(|[\w.]+(?:Error|Exception): |Killed\s*$|[│╭╰]|-*> +\d+ |[~^]+$)'
     r"|\[rank\d+\]:|\s{2,}\S"
 )
+_FLAT_BREAK = re.compile(
+    r' (?=File "|Traceback \(|[\w.]{1,100}(?:Error|Exception): |Root Cause|rank +: )'
+    r"|(?<=\d), in \S+ "
+)
+_SPELLED = {"n": "\n", "r": "\n", "t": "\t"}
 _DIGITS = re.compile(r"\d")
 
 
@@ -56,9 +62,11 @@ def clean_lines(text: str) -> list[Line]:
     text = _ESCAPES.sub("", "\n".join(map(_unquoted, text.split("\n"))))
     for lookalike, plain in _LOOKALIKES.items():
         text = text.replace(lookalike, plain)
-    raw = _BREAK.split(text)
+    raw = [part for line in _BREAK.split(text) for part in _unflattened(line)]
     if raw.count("") >= len(raw) / 2 and not (any(raw[1::2]) and any(raw[::2])):
         raw = [line for line in raw if line]  # a paste that doubled every line break
+    if all(_STAMP.match(line) for line in raw if line):  # added after any wrapping
+        raw = [_STAMP.sub("", line, count=1) for line in raw]
     lines = []
     for whole in _unwrapped(raw):
         for piece in _GLUED.split(whole):
@@ -84,6 +92,15 @@ def _unquoted(line: str) -> str:
     keys = ("log", "message", "msg", "textPayload", "data", "exc_info", "exception", "traceback")
     texts = [value[key] for key in keys if isinstance(value.get(key), str)]
     return "\n".join(text.removesuffix("\n") for text in texts) if texts else line
+
+
+def _unflattened(line: str) -> list[str]:
+    """A traceback that was put on one line: by repr(), or by a form that drops line breaks."""
+    if "File " not in line or ("Traceback (most" not in line and line.count('File "') < 2):
+        return [line]
+    if "\\n " in line or ":\\n" in line:
+        return re.sub(r"\\(.)", lambda match: _SPELLED.get(match[1], match[1]), line).split("\n")
+    return _FLAT_BREAK.sub(lambda match: f"{match[0]}\n", line).split("\n")
 
 
 def _unwrapped(lines: list[str]) -> Iterator[str]:

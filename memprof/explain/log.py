@@ -141,7 +141,9 @@ def _host_finding(event: Event, blame: Blame) -> Finding:
     witnesses = [event, *blame.alongside, *blame.consequences]
     witness = next((other for other in witnesses if other.frames), event)
     phase = phase_of(witness.frames, witness.activity)
-    ranks = _ranks([event]) or _ranks(blame.alongside)[:1]
+    # torchrun's closing summary has the global rank; its first line has only the local one.
+    listed = [other for other in blame.alongside if other.text.startswith("exitcode")]
+    ranks = _ranks(listed) or _ranks([event]) or _ranks(blame.alongside)[:1]
     who = name_ranks(ranks).capitalize() if ranks else "The process"
     if any("DataLoader worker" in other.text for other in (event, *blame.alongside)):
         who = "A DataLoader worker"

@@ -40,7 +40,7 @@ class Message:
 
 
 # Patterns apply to lower-case text without white space: terminals wrap lines inside words.
-_SIZE = r"(?<![\d,])(\d{1,20}(?:\.\d{1,6})?)(bytes|[kmgt]i?b)"
+_SIZE = r"(?<![\d,])(\d{1,20}(?:\.\d{0,6})?)(bytes|[kmgt]i?b)"
 _UNITS = {"b": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}  # MPS writes GB and means GiB
 
 # (pattern, backend, library); the first that matches wins.
@@ -88,7 +88,7 @@ _REQUESTED = _sized(
 )
 _CAPACITY = _sized("#totalcapacity", "totalcapaci?tyof#", "maxallowed:#", "devicelimit:#")
 _ALLOCATED = _sized("#alreadyalloc", "allocatedmemory#", "(?:mps|currently)allocated:#")
-_FREE = _sized("ofwhich#", "#free", r"free\(accordingtocuda\):#")
+_FREE = _sized("ofwhich#", r"#free(?!\()", r"free\(accordingtocuda\):#")
 _RESERVED = _sized("#reservedintotal")
 # Up to PyTorch 1.3, "cached" leaves out what is allocated.
 _UNUSED = _sized("#isreserved", "#cached")

@@ -28,8 +28,7 @@ _OPTIMIZER_INIT = _Rule(
     r"_init_group|initialize_optimizer_states|_?configure_(?:\w+_)?optimizers?|create_optimizer"
     r"|_create_fp32_partitions|_setup_for_real_optimizer",
     rf"{_OPTIMIZER_FILE}[^:]*:(?:__init__|init_state|get_state_buffer)$",
-    r"""state\[["'](?:exp_avg|max_exp|moment|square_avg|sum|state\d)\w*["']\] *= *"""
-    r"(?:torch\.(?:zeros|full|clone|empty)|\w+\.new_zeros|\(?$)|buf = .*torch\.clone\(",
+    r"state\[.(?:exp_avg|momentum_buffer)\w*.\] = .*zeros|buf = .*torch\.clone\(",
 )
 _OPTIMIZER_STEP = _Rule(
     r"_?optimizer_step|_take_model_step|_?clip_grad_norm_?|unscale_|_(?:single|multi)_tensor_\w+",
@@ -37,7 +36,7 @@ _OPTIMIZER_STEP = _Rule(
     r"(?i)(?:optim\w{0,20}|\bopt(?:_?\w)?|_opt|scaler|engine)\.step\(",
 )
 _BACKWARD = _Rule(
-    r"backward|_engine_run_backward|manual_backward",
+    r"backward|_engine_run_backward|manual_backward|recompute_fn",
     r"torch/autograd/__init__\.py:grad$",
     r"[._]backward\(|autograd\.grad\(",
 )
@@ -63,7 +62,7 @@ _SETUP = _Rule(
     r"nn/modules/module\.py:(?:_apply|to|cuda)$|torch/serialization\.py:_?load$"
     r"|accelerator\.py:prepare$|deepspeed/__init__\.py:initialize$|torch/cuda/__init__\.py:set_device"
     r"|(?:parallel/distributed|data_parallel|/trainer|/engine|nn/modules/\w+)\.py:__init__$",
-    r"(?i)(?:model|net)\w{0,20}(?:\(.{0,200}\))?\.(?:to|cuda|half)\(|from_pretrained\("
+    r"(?i)(?:model|net)(?:\(.{0,200}\))?\.(?:to|cuda|half)\(|from_pretrained\("
     r"|\.set_device\(|init_process_group\(",
 )
 _FORWARD = _Rule(
@@ -78,30 +77,40 @@ _DATA = _Rule(
 )
 _LOG = _Rule(r"log|on_log|log_metrics|_maybe_log_save_evaluate", r"/(?:wandb|tensorboard)/", _NEVER)
 _GENERATE = _Rule(_NEVER, r"generation[/_]utils\.py:generate$", _NEVER)
+_NEW_STATE = re.compile(r"state\[.{1,60}\] *= *(?:torch\.(?:zeros|full|clone|empty)|\w+\.new_)")
+_MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "__call__")
+_PASSES = ("forward", "training_step", "compute_loss")
+_HELD_OUT = re.compile(r"\b(?:val|valid|eval|test)_\w|\w_(?:val|valid|eval|test)\b")
 _TRAINING_STEP = re.compile(r"train(?:ing)?_(?:step|one_epoch|epoch|batch)")
 _EVAL_SCRIPT = re.compile(r"(?:^|/)(?:run_)?(?:eval|evaluate|validate|predict|infer|inference)\.py")
 
 
 def phase_of(frames: Sequence[Frame], activity: str | None = None) -> str | None:
     """`frames` run from the outermost call inwards; `activity` is what the log last spoke of."""
-    if any(map(_OPTIMIZER_INIT.matches, frames)):
+    fills_state = any(f.function == "step" and _NEW_STATE.search(f.code) for f in frames)
+    if fills_state or _within(frames, _OPTIMIZER_INIT):
         return "optimizer_init"
     in_forward = False
-    for frame in reversed(frames):
+    for at, frame in reversed(list(enumerate(frames))):
         # Checkpointing runs forward inside backward; a closure runs it inside the optimizer's step.
-        if _BACKWARD.matches(frame):
+        calls_model = at + 1 < len(frames) and frames[at + 1].function in _MODULE_CALLS
+        if _BACKWARD.matches(frame) and (frame.function == "backward" or not calls_model):
             return "backward"
-        if not in_forward:
-            for phase, rule in (("optimizer_step", _OPTIMIZER_STEP), ("save", _SAVE)):
-                if rule.matches(frame) and not _within(frames, _SETUP):
-                    return phase
-        if _EVAL.matches(frame) and not _is_inside_model(frames, frame):
-            return "eval"
-        if _SETUP.matches(frame) and not _is_inside_model(frames, frame):
-            return "setup"
+        if not in_forward and _OPTIMIZER_STEP.matches(frame):
+            return "optimizer_step"
+        if not in_forward and _SAVE.matches(frame) and not _within(frames, _SETUP):
+            return "save"
+        # A model's own `predict` or `.to()` is part of the pass that calls it.
+        if not any(outer.function in _PASSES for outer in frames[: at + 1]):
+            if _EVAL.matches(frame) or (calls_model and _HELD_OUT.search(frame.code)):
+                return "eval"
+            if not in_forward and _SETUP.matches(frame):
+                return "setup"
         in_forward = in_forward or _FORWARD.matches(frame)
         if in_forward and _TRAINING_STEP.fullmatch(frame.function):
             return "forward"
+        if frame.function in ("train", "fit"):  # even if `cross_validate` called it
+            break
     if in_forward:
         is_script = any(_EVAL_SCRIPT.search(frame.path) for frame in frames if is_users(frame))
         evaluates = activity == "eval" or is_script or _within(frames, _GENERATE)
@@ -112,21 +121,13 @@ def phase_of(frames: Sequence[Frame], activity: str | None = None) -> str | None
         return "log"
     if any(frame.function == "__init__" and is_users(frame) for frame in frames):
         return "setup"
-    return activity
+    # A rank that waits for its peers is wherever they are; any other stack may have moved on.
+    waits = not frames or "/distributed/" in frames[-1].path
+    return activity if waits or activity == "eval" else None
 
 
 def _within(frames: Sequence[Frame], rule: _Rule) -> bool:
     return any(map(rule.matches, frames))
-
-
-def _is_inside_model(frames: Sequence[Frame], frame: Frame) -> bool:
-    """A model's own `predict` or `.to()`, called from its forward, is part of that pass."""
-    for outer in frames:
-        if outer.function == "forward":
-            return True
-        if outer is frame:
-            break
-    return False
 
 
 _ACTIVITIES = [

@@ -18,6 +18,7 @@ Explanation = LogExplanation | SnapshotExplanation
 _OTHER_FILES = {
     MAGIC: "a memprof recording: use `memprof report`",
     b"PK\x03\x04": "a zip archive or a checkpoint, not a log or a memory snapshot",
+    **dict.fromkeys((b"(dp0\n", b"}q\0"), "a pickle in a protocol older than any snapshot's"),
     b"\x89PNG": "a picture: give the error as text",
     b"\xff\xd8\xff": "a picture: give the error as text",
     b"%PDF": "a PDF: give the error as text",

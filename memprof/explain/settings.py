@@ -19,7 +19,7 @@ class Settings:
 
 _VALUE = r"""["']?[ =:.]{1,40}([1-9]\d{0,6})\b"""
 _NUMBERS = {
-    "train_batch": rf"(?:device_train_batch_size|batch size per device|micro_batch_size\w*){_VALUE}",
+    "train_batch": rf"(?:device_train_batch_size|size per device|micro_batch_size\w*){_VALUE}",
     "eval_batch": rf"(?:eval_batch_size|^\s*batch size(?= =)|>> +batch size(?= =)){_VALUE}",
     "length": rf"(?:block_size|seq(?:uence)?_len(?:gth)?|max_length|cutoff_len){_VALUE}",
     "world_size": rf"(?:world.size|nproc.per.node|num_processes|num_gpus){_VALUE}",

@@ -57,6 +57,7 @@ class DeviceSummary:
     final_reserved: int
     stranded: int  # free, but in segments that live blocks pin
     largest_free_block: int
+    expandable: bool
     private_pools: int
     oom: bool = False
     holders: list[Holder] = field(default_factory=list)  # at the peak, or else at the end
@@ -123,6 +124,7 @@ def _final_state(name: str, segments: list[Entry]) -> DeviceSummary:
         final_reserved=sum(segment["total_size"] for segment in segments),
         stranded=sum(sum(sizes(segment, "inactive")) for segment in pinned),
         largest_free_block=max((n for s in shared for n in sizes(s, "inactive")), default=0),
+        expandable=any(segment.get("is_expandable") for segment in segments),
         private_pools=sum(segment["total_size"] for segment in private),
     )
 
@@ -132,9 +134,7 @@ def _add_history(device: DeviceSummary, record: DeviceRecord) -> History:
     if not record.trace:
         device.holders = _holders((block["size"], block) for block in blocks.values())
         return History()
-    expandable = any(segment.get("is_expandable") for segment in record.segments) or any(
-        event["action"] == "segment_map" for event in record.trace
-    )
+    expandable = device.expandable or any(e["action"] == "segment_map" for e in record.trace)
     history = replay(read_segments(record.segments), record.trace, expandable, record.unsplit_from)
     device.peak_allocated = max(history.peak_allocated, device.final_allocated)
     device.peak_reserved = max(history.peak_reserved, device.final_reserved)

@@ -14,7 +14,7 @@ from memprof.errors import InputError
 CHUNK = 128 * 1024
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\0": lzma.open,
 }
 _MARKED_ENCODINGS = [

@@ -7,7 +7,7 @@ from rich.console import Console
 from memprof.explain.log import LogExplanation
 from memprof.explain.reader import Explanation
 from memprof.explain.snapshot import DeviceSummary, Holder
-from memprof.report.console import finding_block, labelled, open_console, plain, show
+from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
 from memprof.report.text import name_ranks, site_place
 from memprof.units import count_of, format_size
 
@@ -39,23 +39,24 @@ def _print_device(console: Console, device: DeviceSummary) -> None:
     if device.peak_allocated is not None:
         peak = _usage(device.peak_allocated, device.peak_reserved)
         peak += f", in {device.peak_phase}" if device.peak_phase else ""
+    gaps = f"{format_size(device.stranded)} free between live blocks at the end"
+    if device.expandable and not device.stranded:
+        gaps = "expandable segments give free pages back when needed"
     rows = [
         ("peak", peak),
         ("at the end", _usage(device.final_allocated, device.final_reserved)),
-        (
-            "fragmentation",
-            f"{format_size(device.stranded)} free between live blocks at the end; the largest "
-            f"free block is {format_size(device.largest_free_block)}",
-        ),
+        ("fragmentation", f"{gaps}; largest free block {format_size(device.largest_free_block)}"),
     ]
     if device.private_pools:
         rows.append(("private pools", f"{format_size(device.private_pools)} of the reserve"))
     total = device.peak_allocated or device.final_allocated or 1
     title = "held at the end" if device.peak_allocated is None else "held at the peak"
     holders = [holder for holder in device.holders if holder.size >= total / 200]
-    rows += [("" if at else title, _holder_line(h, total)) for at, h in enumerate(holders)]
     show(console, plain(device.device, "bold"))
     show(console, labelled(rows))
+    if holders:
+        show(console, indented(plain(title, "dim")))
+        show(console, indented(labelled([_holder_row(holder, total) for holder in holders])))
     show(console, plain(" "))
 
 
@@ -63,10 +64,10 @@ def _usage(allocated: int, reserved: int | None) -> str:
     return f"{format_size(allocated)} allocated, {format_size(reserved)} reserved"
 
 
-def _holder_line(holder: Holder, total: int) -> str:
+def _holder_row(holder: Holder, total: int) -> tuple[str, str]:
     where = holder.label
     if holder.site is not None:
         where = f"{site_place(holder.site, '')} in {where}"
         where += f", via {holder.site.library}" if holder.site.library else ""
     share = f"{format_size(holder.size):>8} {holder.size / total:>4.0%}"
-    return f"{share}  {where} ({count_of(holder.blocks, 'block')})"
+    return share, f"{where} ({count_of(holder.blocks, 'block')})"
