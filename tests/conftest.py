@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from standin.fixtures import standin  # noqa: F401
+from standin.fixtures import card, standin  # noqa: F401
 
 ROOT = Path(__file__).resolve().parent.parent
 

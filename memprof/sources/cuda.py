@@ -12,7 +12,7 @@ from memprof.recording.schema import UNKNOWN
 from memprof.sources.cuda_peaks import PEAKS, Stats
 from memprof.sources.source import Reading, Stack
 
-# A user's history has C++ frames too, by default.
+# A user's history has C++ frames too, by default. Without debug information their line is 0.
 _NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
 
 
@@ -249,7 +249,7 @@ def _python_stack(block: dict[str, Any]) -> Stack:
     return tuple(
         (frame["filename"], frame["line"], frame["name"])
         for frame in reversed(block.get("frames", ()))
-        if frame["filename"] and not frame["filename"].endswith(_NOT_PYTHON)
+        if frame["line"] and not frame["filename"].endswith(_NOT_PYTHON)
     )
 
 

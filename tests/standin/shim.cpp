@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
@@ -19,7 +20,14 @@ std::atomic<bool> logging{false};
 std::atomic<int64_t> device{0};
 // Hears of an allocation as it happens, and returns an error message to refuse it.
 std::atomic<const char* (*)(int64_t)> hook{nullptr};
-c10::Allocator* real = nullptr;
+// Some callers, such as a storage's clone(), go past SetCPUAllocator to the default allocator.
+// That object is only a pointer to its virtual functions, so it is that pointer which is replaced.
+void* real_functions = nullptr;
+auto* const real = reinterpret_cast<c10::Allocator*>(&real_functions);
+
+void become(const c10::Allocator* model) {
+  std::memcpy(static_cast<void*>(c10::GetDefaultCPUAllocator()), model, sizeof(void*));
+}
 
 void append(void* memory, size_t size) {
   std::lock_guard<std::mutex> held(lock);
@@ -55,8 +63,8 @@ extern "C" {
 
 void start() {
   static auto* ours = new LoggingAllocator;
-  if (!real) {
-    real = c10::GetCPUAllocator();
+  if (!real_functions) {
+    std::memcpy(&real_functions, c10::GetDefaultCPUAllocator(), sizeof(void*));
     pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] {
       logging = false;
       lock.unlock();
@@ -66,13 +74,13 @@ void start() {
   events->clear();
   device = 0;
   logging = true;
-  c10::SetCPUAllocator(ours, 1);
+  become(ours);
 }
 
 void stop() {
   logging = false;
   hook = nullptr;
-  c10::SetCPUAllocator(real, 1);
+  become(real);
 }
 
 int64_t swap_device(int64_t index) { return device.exchange(index); }
