@@ -70,8 +70,9 @@ class MemProfLightningCallback(_Base):
         self._session.training_begins(self._step, owns_steps=pl_module.automatic_optimization)
         self._session.add_settings(lambda: _training_settings(trainer))
 
-    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         self._session.step_begins()
+        self._announce_if_compiled(pl_module, batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         has_updated, self._step = trainer.global_step != self._step, trainer.global_step
@@ -92,6 +93,17 @@ class MemProfLightningCallback(_Base):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._session.enter("eval")
 
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._announce_if_compiled(pl_module, batch)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if _is_compiled(pl_module):
+            self._session.tell(lambda recorder: recorder.machine.pass_ends())
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._sees_loops_return:
             self._evaluation_ends(trainer)
@@ -100,7 +112,16 @@ class MemProfLightningCallback(_Base):
         self._session.enter("eval", entry="predict")
 
     on_test_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
+
+    def _announce_if_compiled(self, pl_module: Any, batch: Any) -> None:
+        """Lightning compiles `training_step` and its like whole, so no module call is seen."""
+        if _is_compiled(pl_module):
+            self._session.tell(
+                lambda recorder: recorder.machine.pass_begins(pl_module, (batch,), {})
+            )
 
     def _end(self, error: BaseException | None) -> None:
         self._session.end(error)
@@ -188,6 +209,10 @@ def _import_installed() -> None:
 
 def _callback_of(trainer: Any) -> MemProfLightningCallback | None:
     return next((c for c in trainer.callbacks if isinstance(c, MemProfLightningCallback)), None)
+
+
+def _is_compiled(pl_module: Any) -> bool:
+    return getattr(pl_module, "_compiler_ctx", None) is not None
 
 
 def _default_folder(trainer: Any) -> str:

@@ -104,7 +104,7 @@ def make_trainer(folder, callbacks=None, package=lightning, **changes):
 
 def fit(folder, callbacks=None, model=None, **changes):
     trainer = make_trainer(folder, callbacks, **changes)
-    trainer.fit(model or Model(), batches(), batches(3))
+    trainer.fit(Model() if model is None else model, batches(), batches(3))
     return trainer
 
 
@@ -216,6 +216,59 @@ def test_what_the_module_clears_at_the_end_of_validation_is_not_left_over(tmp_pa
     for evaluation in only_recording(tmp_path).all(Evaluation):
         assert evaluation.piled >= MIB / 2
         assert evaluation.end_allocated <= evaluation.start_allocated
+
+
+class Quiet(Model):
+    """It logs nothing, which torch.compile cannot trace."""
+
+    def training_step(self, batch, index):
+        return self.loss(batch)
+
+    def validation_step(self, batch, index):
+        return self.encoder(batch)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_large_validation_batch_is_an_eval_spike(tmp_path, is_compiled):
+    model = torch.compile(Quiet(), backend="eager", fullgraph=True) if is_compiled else Quiet()
+    rows = torch.ones(1, 32).expand(2**16, 32)
+    large = DataLoader([rows, rows, rows], batch_size=None)
+    make_trainer(tmp_path).fit(model, batches(), large)
+
+    recording = only_recording(tmp_path)
+    (spike,) = memprof.load(recording.path).findings
+    assert spike.kind == "eval_spike"
+    assert "65,536 is larger than training's 16" in spike.summary
+    assert steps_of(recording) == steps_with(recording, "forward") == list(range(1, 9))
+    assert [evaluation.batches for evaluation in recording.all(Evaluation)] == [2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("hook", "kind"), [("training_step", "leak"), ("validation_step", "eval_residue")]
+)
+def test_outputs_that_are_never_cleared_are_named(tmp_path, hook, kind):
+    def keep(self, batch, index):
+        self.outputs.append(torch.ones(64, 1024))
+        return self.loss(batch)
+
+    model = type("Keeps", (Model,), {hook: keep})()
+    model.outputs = []
+    fit(tmp_path, model=model, max_epochs=20, enable_checkpointing=False)
+
+    finding = memprof.load(only_recording(tmp_path).path).findings[0]
+    assert (finding.kind, finding.holder) == (kind, "model.outputs[*]")
+    assert finding.sites[0].code == "self.outputs.append(torch.ones(64, 1024))"
+
+
+def test_the_tuners_trials_do_not_end_up_in_the_fits_recording(tmp_path):
+    trainer, model = make_trainer(tmp_path), Model()
+    tuner = lightning.pytorch.tuner.Tuner(trainer)
+    tuner.lr_find(model, batches(), num_training=12, update_attr=False)
+    trainer.fit(model, batches())
+
+    trials, training = recordings_in(tmp_path)
+    assert (trials.status, training.status) == ("finished", "finished")
+    assert steps_of(training) == list(range(1, 9))
 
 
 def test_peaks_reach_tensorboard_on_lightnings_own_steps(tmp_path):
