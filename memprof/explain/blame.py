@@ -38,6 +38,10 @@ def assign_blame(found: Events) -> Blame:
     if failed := of_kind("memory"):
         blame.first = _first_to_fail(failed, found.first_rank)
         blame.alongside = [event for event in failed if event is not blame.first]
+        if not blame.first.frames and _is_from_library(blame.first):
+            # NCCL logs the reason itself, and then raises an error that leaves it out.
+            raised = (e for e in errors if e.rank == blame.first.rank or blame.first.rank is None)
+            blame.first.frames = next((e.frames for e in raised if "nccl" in e.text.lower()), [])
         return blame
     for event in of_kind(*_HOST):
         # Launchers and schedulers send SIGKILL too, to clean up after something else.
@@ -57,7 +61,12 @@ def _was_survived(event: Event, found: Events) -> bool:
     if event.retried:
         return later > 0
     # Buffered output appears after an uncaught exception's traceback, and proves nothing.
-    return later > 1 and not event.frames and not event.text.startswith(("torch.", "Runtime"))
+    looks_uncaught = event.frames or event.text.startswith(("torch.", "Runtime"))
+    return later > 1 and not looks_uncaught and not _is_from_library(event)
+
+
+def _is_from_library(event: Event) -> bool:
+    return event.message is not None and event.message.library is not None
 
 
 def _last_attempt(events: list[Event]) -> tuple[list[Event], int]:

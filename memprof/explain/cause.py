@@ -178,8 +178,9 @@ def _capacity_reason(figures: Figures) -> str:
     if not figures.unused or figures.free is None or figures.allowed:
         return f"{text}."
     spare = figures.free + figures.unused - requested
+    verdict = "are unlikely to cure it" if spare > 0 else "are no cure"
     outcome = f"leave only {format_size(spare)} to spare" if spare > 0 else "not be enough"
     return (
-        f"{text}. Allocator settings are no cure: recovering the whole unused reserve "
+        f"{text}. Allocator settings {verdict}: recovering the whole unused reserve "
         f"({format_size(figures.unused)}) would {outcome}."
     )

@@ -24,6 +24,9 @@ from memprof.report.text import name_ranks
 from memprof.units import count_of
 
 _LOST_RANK = re.compile(r"(?:ncclUniqueId\s*from\s*\[|crash\s*on\s*rank\s*)(\d{1,6})")
+_IN_DISGUISE = re.compile(
+    r"CU(?:BLAS|DNN)_STATUS_NOT_INITIALIZED|find a valid cuDNN algorithm|unable to find an engine"
+)
 _SHARED_MEMORY_FIX = (
     "Enlarge /dev/shm (docker run --shm-size=8g or --ipc=host; a Memory emptyDir in Kubernetes), "
     "or lower the DataLoader's num_workers and prefetch_factor."
@@ -63,9 +66,13 @@ def explain_log(chunks: Iterable[bytes], model: Model | None = None) -> LogExpla
     explanation = LogExplanation(other_error=_quote(blame.unrelated) if blame.unrelated else None)
     if blame.first is not None:
         explanation.findings = _fatal_findings(blame.first, blame, model, settings)
+    elif blame.unrelated is not None and _IN_DISGUISE.search(blame.unrelated.text):
+        explanation.findings = [_disguised_finding(blame.unrelated)]
     if blame.survived:
         explanation.findings.append(_survived_finding(blame.survived, model, settings))
-    verdict = blame.first or (blame.survived[-1] if blame.survived else None)
+    verdict = blame.first
+    if blame.survived and len(explanation.findings) == 1:
+        verdict = blame.survived[-1]
     if verdict is not None and verdict.message is not None:
         explanation.figures = verdict.message.figures
     return explanation
@@ -134,6 +141,22 @@ def _survived_finding(events: list[Event], model: Model | None, settings: Settin
     finding.severity, finding.ranks = "note", _ranks(events)
     finding.summary += f" The program caught such an error {times}, and went on."
     return finding
+
+
+def _disguised_finding(event: Event) -> Finding:
+    phase, site = phase_of(event.frames, event.activity), site_of(event.frames)
+    return Finding(
+        kind="oom",
+        severity="warning",
+        cause="unknown",
+        summary=f"A CUDA library failed{during(phase)}. A full GPU often causes this error, but so "
+        "do a broken install and an earlier faulty kernel; the log does not say which.",
+        fix="Run it with a much smaller batch on an idle GPU. If that works, memory was the cause.",
+        ranks=_ranks([event]),
+        phase=phase,
+        sites=[site] if site else [],
+        _details=[("log", _quote(event))],
+    )
 
 
 def _host_finding(event: Event, blame: Blame) -> Finding:

@@ -68,8 +68,10 @@ _FORMS = [
         (r"pt_devmemallocationfailed", "hpu", None),
         (r"arraymemoryerror|memoryerror:unabletoallocate", "cpu", "NumPy"),
         (r"std::bad_alloc|torch:notenoughmemory", "cpu", "C++ code"),
+        (r"unabletommap\d+bytes.{0,600}cannotallocatememory", "cpu", "the system"),
         (r"\[errno12\]|cannotallocatememory(?!instatictls)", "cpu", "the system"),
         (r"pagingfileistoosmall", "cpu", "Windows"),
+        (r"triedtoallocate[\d.]{1,20}[kmg]ib[(.]gpu", "cuda", None),  # its start was cut off
         (r"outofmemory\.triedtoallocate|(?:torch|cuda)\.outofmemoryerror(?::|$)", "cuda", None),
     ]
 ]

@@ -159,6 +159,19 @@ def test_nccl_says_on_a_later_line_that_it_ran_out():
     assert "inside NCCL" in finding.summary
 
 
+def test_nccls_own_warning_takes_the_stack_of_the_error_that_follows():
+    log = "node:31:31 [0] include/alloc.h:48 NCCL WARN Cuda failure 'out of memory'\n"
+    log += traceback(BACKWARD, "RuntimeError: NCCL error: unhandled cuda error") + steps(1, 9)
+    (finding,) = explain(log).findings
+    assert (finding.severity, finding.phase) == ("error", "backward")
+
+
+def test_an_error_that_often_hides_a_full_gpu_is_a_warning():
+    error = "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution"
+    (finding,) = explain(traceback(BACKWARD, error)).findings
+    assert (finding.severity, finding.cause, finding.phase) == ("warning", "unknown", "backward")
+
+
 def test_an_error_that_was_caught_is_a_note_and_the_fatal_one_is_the_verdict():
     caught = steps(1, 4) + f"WARNING: skipping batch: {oom('9.00 GiB')}\n" + steps(4, 9)
     assert [f.severity for f in explain(caught).findings] == ["note"]

@@ -94,6 +94,11 @@ FORMS = {
         "MemoryError: Unable to allocate 512. GiB for an array",
         (512, None, None, None, None, "host_oom"),
     ),
+    "start cut off": (NEW[20:], (1, 16, None, None, None, "unknown")),
+    "mmap": (
+        "unable to mmap 1073741824 bytes from file <model.bin>: Cannot allocate memory (12)",
+        (1, None, None, None, None, "host_oom"),
+    ),
     "Python": ("MemoryError", (None, None, None, None, None, "host_oom")),
     "driver": ("CUDA error: out of memory", (None, None, None, None, None, "unknown")),
     "NCCL": (
