@@ -23,8 +23,9 @@ _ESCAPES = re.compile(
 _LOOKALIKES = {"\xa0": " ", "\u202f": " ", "“": '"', "”": '"', "’": "'", "‘": "'"}
 _BREAK = re.compile(r"\r*\n|\r|\^M")
 # Output lands on the line of an unfinished progress bar, or of another rank.
+_BAR_END = re.compile(r"\[\d[\d:]{0,12}<[^\]]{0,400}\](?=.)")
 _GLUED = re.compile(
-    r"(?:(?<=it/s\])|(?<=s/it\]))(?=.)|(?<=.)(?=\[rank\d+\]:)|(?<=[^\s:])(?=Traceback \(most)"
+    r"\n|(?<=.)(?=\[rank\d+\]:)|(?<=[^\s:])(?=Traceback \(most)|(?<=[\d.\]])(?=Killed\s*$)"
 )
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?: ?[AP]M)?(?:Z| UTC| ?[+-]\d\d:?\d\d)?"
 _DATE = r"(?:\d{2,4}[-/.]\d\d(?:[-/.]\d{2,4})?|(?:[A-Z][a-z]{2} +){1,2}\d\d?)"
@@ -69,7 +70,7 @@ def clean_lines(text: str) -> list[Line]:
         raw = [_STAMP.sub("", line, count=1) for line in raw]
     lines = []
     for whole in _unwrapped(raw):
-        for piece in _GLUED.split(whole):
+        for piece in _GLUED.split(_BAR_END.sub("\\g<0>\n", whole)):
             # Overlapping parts, so that a message at the end of an endless line is still whole.
             for start in range(0, max(len(piece) - LONGEST_LINE // 2, 1), LONGEST_LINE // 2):
                 line = _without_prefix(piece[start : start + LONGEST_LINE])

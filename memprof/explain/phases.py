@@ -61,6 +61,7 @@ _SETUP = _Rule(
     r"|fully_shard|load_dataset",
     r"nn/modules/module\.py:(?:_apply|to|cuda)$|torch/serialization\.py:_?load$"
     r"|accelerator\.py:prepare$|deepspeed/__init__\.py:initialize$|torch/cuda/__init__\.py:set_device"
+    r"|torch/cuda/__init__\.py:_lazy_init$"
     r"|(?:parallel/distributed|data_parallel|/trainer|/engine|nn/modules/\w+)\.py:__init__$",
     r"(?i)(?:model|net)(?:\(.{0,200}\))?\.(?:to|cuda|half)\(|from_pretrained\("
     r"|\.set_device\(|init_process_group\(",

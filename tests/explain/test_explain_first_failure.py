@@ -75,6 +75,8 @@ def test_a_kill_that_cleans_up_after_a_gpu_failure_is_not_the_cause():
     [
         "Killed",
         "run.sh: line 4: 3141 Killed                  python train.py",
+        "Epoch 1:  40%|####      | 4/10 [00:01<00:02,  3.00it/s, loss=1.2]Killed",
+        "step 4 loss 1.25Killed",
         "/bin/sh: 1: Killed",
         "zsh: killed     python train.py",
         "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have",

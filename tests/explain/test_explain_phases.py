@@ -52,6 +52,7 @@ STACKS = {
         ["evaluate.py:<module>:y = model(x)", CALL, LINEAR],
     ],
     "setup": [
+        ["a.py:<module>:x = x.cuda()", "torch/cuda/__init__.py:_lazy_init:torch._C._cuda_init()"],
         ["a.py:<module>:m = load()", "transformers/modeling_utils.py:from_pretrained:_load("],
         ["a.py:<module>:ck = torch.load(p)", "torch/serialization.py:load:return _load("],
         ["a.py:<module>:m = DDP(m)", "torch/nn/parallel/distributed.py:__init__:dist.Reducer("],
