@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 BASELINE_BATCH = 2  # after the first, the pile and the batch's logits are one tensor
 REFINE_AT_BATCHES = (4, 16)
+WORTH_REVIEW = 0.25  # of capacity; other processes may have the rest
 COPIES_IN_TOKEN_LOSS = 3  # the logits, their fp32 or shifted copy, and the log-softmax
 
 
@@ -115,6 +116,6 @@ def _length(sized: Any) -> int:
 def _publish(recorder: "Recorder", forecast: Forecast) -> None:
     recorder.record(forecast)
     source = recorder.meter.sources[forecast.device]
-    if source.capacity is not None and forecast.peak_allocated > source.capacity / 4:
+    if source.capacity is not None and forecast.peak_allocated > WORTH_REVIEW * source.capacity:
         recorder.meter.declare(forecast.device)
         recorder.investigator.alerts.review()

@@ -10,6 +10,7 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+@functools.cache
 def _find(path: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
 
@@ -25,7 +26,7 @@ def backward_entries() -> list[tuple[Any, str]]:
 
 
 def in_backward() -> bool:
-    task_id = getattr(torch._C, "_current_graph_task_id", None)
+    task_id = _find("_C._current_graph_task_id")
     return task_id is not None and task_id() != -1
 
 
@@ -60,11 +61,17 @@ def saved_by(node: Any) -> Iterator[Any]:
 
 def no_torch_function() -> contextlib.AbstractContextManager[Any]:
     """Keeps tensor subclasses and modes from seeing, or answering, memprof's questions."""
-    return getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
+    return (_find("_C.DisableTorchFunction") or contextlib.nullcontext)()
+
+
+def version_of(tensor: Any) -> int | None:
+    """Rises with each change in place."""
+    with no_torch_function():
+        return getattr(tensor, "_version", None)
 
 
 def tensor_hooks(tensor: Any) -> Any:
-    descriptor = getattr(torch.Tensor, "_backward_hooks", None)
+    descriptor = _find("Tensor._backward_hooks")
     return descriptor.__get__(tensor) if descriptor else None
 
 

@@ -28,14 +28,16 @@ def leak_cause(track: Track, counts_up: bool) -> str:
     for trait in ("traceback", "graph", "metric", "lru_cache", "view", "weights", "hook"):
         if trait in track.traits:
             return {"lru_cache": "cache", "weights": "weight_copies"}.get(trait, trait)
+    if "keyed" in track.traits:
+        return "cache"
     return "container" if counts_up else "growing_tensor"
 
 
 def leak_fix(track: Track, counts_up: bool, device: str) -> str:
     if not track.path:
         return (
-            "No Python variable holds these tensors, so an extension or an autograd graph does. "
-            "Start from the allocating line."
+            "The holder could not be reached from Python: it may be an extension or another "
+            "thread. Start from the allocating line."
         )
     if track.fill is not None:
         return "The container is bounded, but will not fit when full: lower its bound."

@@ -16,14 +16,14 @@ NEARBY_STEPS = 100
 SPIKE = 1.5  # times the median peak
 OUTLIER = 3.0  # times what the largest ordinary batches add
 SLIGHT = 1.15
+ROUTINE = 0.03  # of the steps
 
 
 def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
     peaks = series.per_step("peak_allocated", ("forward", "backward"))
     if len(series) < LEAST_STEPS or peaks.max() <= 0:
         return
-    # What a step adds to the floor before it, so that a leak is not taken for a spike.
-    added = peaks - np.minimum(series.floor, np.concatenate((series.floor[:1], series.floor[:-1])))
+    added = peaks - _lasting_floor(series.floor)
     row = int(np.argmax(added))
     if row == 0 and series.batch_elements[0] <= np.median(series.batch_elements):
         row = 1 + int(np.argmax(added[1:]))  # the first step tunes and compiles kernels
@@ -39,7 +39,9 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
     usual_elements = np.median(series.batch_elements[before.start : after.stop])
     is_larger = series.batch_elements[row] > 1.2 * usual_elements
     alike = np.flatnonzero(added > (added[row] + ordinary) / 2)
-    matters = peak >= SPIKE * normal and (is_larger or not _is_scheduled(alike))
+    # One long example may come round once an epoch; what comes more often is by design.
+    is_routine = _is_scheduled(alike) and (not is_larger or len(alike) > ROUTINE * len(series))
+    matters = peak >= SPIKE * normal and not is_routine
     batches = recording.all(Batch)
     batch = next((batch for batch in batches if batch.row == row + 1), None)
     shape = max(batch.shapes.values(), key=math.prod, default=[]) if batch else []
@@ -75,6 +77,12 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
         else [],
         _rows=(max(row - 20, 0), min(row + 20, len(series) - 1)),
     )
+
+
+def _lasting_floor(floor: Ints) -> Ints:
+    """What each step found or left for good, so that a leak is not taken for a spike."""
+    padded = np.pad(floor, (1, 2), mode="edge")
+    return np.minimum(floor, np.maximum(padded[:-3], np.minimum(padded[2:-1], padded[3:])))
 
 
 def _is_scheduled(rows: Ints) -> bool:

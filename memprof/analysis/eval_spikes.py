@@ -48,14 +48,15 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     cause, why, fix = _explain(evaluation, peak, normal, is_trainers, recording, series)
     if cause not in ("gradients_on", "outputs_accumulate"):
         holder = None
+    when = f" after step {evaluation.step:,}" if evaluation.row else ""
     compared = "the training peak" if len(series) else "what one batch needs"
     yield Finding(
         kind="eval_spike",
         severity=severity,
         cause=cause,
         summary=(
-            f"Eval spike: evaluation peaks at {format_size(peak)}, {peak / normal:.1f} times "
-            f"{compared}, {why}."
+            f"Eval spike: evaluation{when} peaks at {format_size(peak)}, "
+            f"{peak / normal:.1f} times {compared}, {why}."
         ),
         fix=fix,
         phase="eval",

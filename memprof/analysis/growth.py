@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,13 @@ class Growth:
         return tuple(self.rows[1:][np.diff(self.amounts) > 0].tolist())
 
 
+class _Rhythm(NamedTuple):
+    period: int | None
+    onset: int
+    rises: int  # between the first look and the last
+    patience: int  # steps without a rise after which it has stopped
+
+
 def growth_of(
     track: Track, series: DeviceSeries, least_rises: int = LEAST_RISES, of_nodes: bool = False
 ) -> Growth | None:
@@ -48,27 +56,34 @@ def growth_of(
     rises = _rises(values[start:])
     if rises < least_rises or sizes[-1] <= sizes[0]:
         return None
-    if amounts[-1] <= 2 * max(values[:start], default=0) and min(values[:start], default=0) >= 0:
-        if max(values[:start], default=0) > amounts[0]:
-            return None  # emptied now and then, as at each epoch
+    earlier_high = max(values[:start], default=amounts[0]) - amounts[0]
+    if amounts[-1] - amounts[0] <= 2 * earlier_high:
+        return None  # emptied now and then, as at each epoch
 
     signal = _signal(series, counts_up)
-    noise = _noise(signal[rows[0] : rows[-1] + 1])
-    if not counts_up and noise and rises < LEAST_RISES_UNDER_NOISE:
+    is_noisy = (np.diff(signal[rows[0] : rows[-1] + 1]) < 0).mean() > 0.1
+    if not counts_up and is_noisy and rises < LEAST_RISES_UNDER_NOISE:
         return None
     if _follows_batch(rows, amounts, series, power=1 if counts_up else 2):
         return None
-    if not of_nodes and not _total_agrees(rows, amounts, signal, noise):
+    if not of_nodes and _only_moves(rows, amounts, signal):
         return None
 
-    period, first_rise, events = _rhythm(rows, amounts, signal)
-    span = int(rows[-1] - rows[0])
-    if _has_stopped(rows, amounts, period, events, None if of_nodes else signal, counts_up, noise):
+    rhythm = _rhythm(rows, amounts, signal)
+    if _has_stopped(rows, amounts, rhythm, None if of_nodes else signal, counts_up):
         return None
-    if period is None and _has_slowed(rows, amounts, events):
+    if rhythm.period is None and _has_slowed(rows, amounts, rhythm.rises):
         return None
-    per_step = (sizes[-1] - sizes[0]) / (events * period if period else span)
-    return Growth(track, rows, sizes, amounts, first_rise, period, float(per_step), counts_up)
+    if rhythm.period == 1:  # the first interval may hold the start, or the holder's discovery
+        per_step = (sizes[-1] - sizes[1]) / (rows[-1] - rows[1])
+    else:
+        steps = rhythm.rises * rhythm.period if rhythm.period else rows[-1] - rows[0]
+        per_step = (sizes[-1] - sizes[0]) / steps
+    if per_step <= 0:
+        return None
+    return Growth(
+        track, rows, sizes, amounts, rhythm.onset, rhythm.period, float(per_step), counts_up
+    )
 
 
 def _trailing(values: list[int]) -> list[int]:
@@ -92,35 +107,26 @@ def _signal(series: DeviceSeries, counts_up: bool) -> Ints:
     return signal[last_known]
 
 
-def _noise(signal: Ints) -> float:
-    """A typical fall from one step to the next, if falls are common."""
-    changes = np.diff(signal)
-    falls = -changes[changes < 0]
-    return float(np.percentile(falls, 75)) if len(falls) > len(changes) / 10 else 0.0
-
-
 def _follows_batch(rows: Ints, amounts: Ints, series: DeviceSeries, power: int) -> bool:
-    """Whether every rise came with a larger batch, this step's or the last, as in a curriculum."""
-    rose = np.diff(amounts) > 0
-    for lag in (0, 1):
-        batch = series.batch_elements[np.maximum(rows - lag, 0)].astype(float)
-        if batch[0] > 0 and (np.diff(batch)[rose] > 0).all():
-            if amounts[-1] <= 1.25 * max(amounts[0], 1) * (batch[-1] / batch[0]) ** power:
-                return True
+    """Whether every rise came with a larger batch: this step's, the last, or the largest yet."""
+    elements, rose = series.batch_elements, np.diff(amounts) > 0
+    largest_yet = np.maximum.accumulate(elements[: rows[-1] + 1])
+    for batch in (elements[rows], elements[np.maximum(rows - 1, 0)], largest_yet[rows]):
+        came_together = batch[0] > 0 and (np.diff(batch)[rose] > 0).all()
+        if came_together and amounts[-1] <= 1.25 * amounts[0] * (batch[-1] / batch[0]) ** power:
+            return True
     return False
 
 
-def _total_agrees(rows: Ints, amounts: Ints, signal: Ints, noise: float) -> bool:
-    """Tensors that only move from one holder to another are no leak."""
+def _only_moves(rows: Ints, amounts: Ints, signal: Ints) -> bool:
+    """Tensors that pass from one holder to another leave the total as it was."""
     increments = np.diff(amounts)
     rose = increments > 0
-    return noise > np.median(increments[rose]) or (np.diff(signal[rows])[rose] > 0).mean() >= 0.5
+    return bool((np.abs(np.diff(signal[rows]))[rose] < increments[rose] / 2).mean() > 0.6)
 
 
-def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> tuple[int | None, int, int]:
-    """Period, row of the first rise, and number of rises between the first look and the last.
-
-    Looks are exact but sparse, and the per-step total is dense but mixes every holder. So the
+def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:
+    """Looks are exact but sparse, and the per-step total is dense but mixes every holder. So the
     total proposes periods, and the looks must bear one out.
     """
     increments, first, last = np.diff(amounts), int(rows[0]), int(rows[-1])
@@ -133,18 +139,23 @@ def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> tuple[int | None, int, i
         due = np.arange(start, len(jumped), period)
         counts = np.diff(np.searchsorted(due, rows - first, side="right"))
         if jumped[due].all() and _in_proportion(increments, counts):
-            return period, first + start, len(due)
+            return _Rhythm(period, first + start, len(due), 2 * period + 2)
 
     rate = increments[-1] / (last - rows[-2])
     if rate > 0 and _in_proportion(increments[1:], np.diff(rows)[1:]):
         steps = min(round(int(amounts[-1] - amounts[0]) / rate), last - first + 1)
-        return 1, max(last - steps + 1, first), max(steps, 1)
+        return _Rhythm(1, max(last - steps + 1, first), max(steps, 1), 4)
     lower_edge = np.minimum.accumulate(signal[first : last + 1][::-1])[::-1]
-    lasting = np.count_nonzero(np.diff(lower_edge))
-    events = max(min(lasting, int(amounts[-1] - amounts[0])), np.count_nonzero(increments))
+    lasting = np.flatnonzero(np.diff(lower_edge)) + 1
+    events = max(min(len(lasting), int(amounts[-1] - amounts[0])), np.count_nonzero(increments))
+    last_rise = int(rows[1:][increments > 0][-1])
     if events > 0.8 * (last - first):
-        return 1, first + 1, last - first
-    return None, first + (int(jumps[0]) if len(jumps) else 1), int(events)
+        return _Rhythm(1, first + 1, last - first, 8)
+    patience = 3.5 * (last_rise - first) / events
+    if len(lasting) == events > 3:  # the total shows each rise, so the longest pause is known
+        patience = min(patience, 2.5 * np.diff(lasting).max())
+    onset = first + (int(jumps[0]) if len(jumps) else 1)
+    return _Rhythm(None, onset, int(events), math.ceil(patience) + 2)
 
 
 def _in_proportion(increments: Ints, counts: Ints) -> bool:
@@ -157,28 +168,26 @@ def _in_proportion(increments: Ints, counts: Ints) -> bool:
 def _has_stopped(
     rows: Ints,
     amounts: Ints,
-    period: int | None,
-    events: int,
+    rhythm: _Rhythm,
     signal: Ints | None,
     counts_up: bool,
-    noise: float,
 ) -> bool:
     """Whether it levelled off or was emptied, as seen by the looks or in the steps after them."""
     last_rise = int(rows[1:][np.diff(amounts) > 0][-1])
-    usual_gap = (last_rise - rows[0]) / events
-    patience = math.ceil(2 * period + 2 if period else 5 * usual_gap + 2)
-    if rows[-1] - last_rise > patience:
+    if rows[-1] - last_rise > rhythm.patience:
         return True
     if signal is None:
         return False
-    after = signal[rows[-1] :]
-    if after[0] - after.min() > max((amounts[-1] - amounts[0]) / 2, 3 * noise):
+    # The total fell this far while the holder did not, so such falls are some other holder's.
+    during, after = signal[rows[0] : rows[-1] + 1], signal[rows[-1] :]
+    others_fall = int((np.maximum.accumulate(during) - during).max())
+    if after[0] - after.min() > max((amounts[-1] - amounts[0]) / 2, 1.5 * others_fall):
         return True
-    patience = max(patience, 8)
+    patience = max(rhythm.patience, 8)
     if len(signal) - rows[0] < 2 * patience:
         return False
     recent, earlier = signal[-patience:], signal[-2 * patience : -patience]
-    if counts_up and noise <= (amounts[-1] - amounts[0]) / events:
+    if counts_up and others_fall <= (amounts[-1] - amounts[0]) / rhythm.rises:
         return bool(recent.max() <= earlier.max() and recent.min() <= earlier.min())
     return bool(recent.max() == recent.min())
 

@@ -6,8 +6,10 @@ import numpy as np
 
 from memprof.analysis import advice
 from memprof.analysis.capacity import ends_too_late, runs_out
+from memprof.analysis.cycle_garbage import has_garbage
 from memprof.analysis.finding import Finding, Severity
 from memprof.analysis.growth import Growth, growth_of
+from memprof.analysis.leaks import growing_groups
 from memprof.analysis.tracks import tracks_of
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import HostSample
@@ -19,8 +21,13 @@ PARTS = 6
 
 
 def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
-    chain = _graph_chain(recording, series)
-    trend = _rss_trend(recording, series) if series is recording.devices[0] else None
+    growths = (growth for group in growing_groups(recording, series) for growth in group)
+    leaking = {growth.track.path for growth in growths if growth.per_step >= KIB}
+    chain = _graph_chain(recording, series, leaking)
+    # On the CPU, kept tensors also pin the freed memory around them, many times their own size.
+    is_explained = series.device.name == "cpu" and (leaking or has_garbage(recording, series))
+    is_first = series is recording.devices[0]
+    trend = _rss_trend(recording, series) if is_first and not is_explained else None
     if trend is None:
         if chain is not None:
             yield _finding(chain, "note", "It holds no tensor data, only host memory.", series)
@@ -55,15 +62,13 @@ def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Find
     yield finding
 
 
-def _graph_chain(recording: Recording, series: DeviceSeries) -> Growth | None:
+def _graph_chain(recording: Recording, series: DeviceSeries, leaking: set[str]) -> Growth | None:
     """`total += loss` after backward: the graph's tensors are freed, but its nodes stay."""
     chains = []
     for track in tracks_of(recording, series):
         chain = growth_of(track, series, of_nodes=True)
-        if chain is not None:
-            size = track.bytes[-1] - track.bytes[-len(chain.rows)]
-            if size < KIB * (chain.rows[-1] - chain.rows[0]):
-                chains.append(chain)
+        if chain is not None and track.path not in leaking:
+            chains.append(chain)
     return max(chains, key=lambda chain: chain.per_step, default=None)
 
 

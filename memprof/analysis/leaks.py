@@ -13,7 +13,7 @@ from memprof.analysis.finding import Finding, Severity
 from memprof.analysis.growth import Growth, growth_of
 from memprof.analysis.tracks import Track, tracks_of
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import PHASES, Site
+from memprof.recording.schema import PHASES, TRAINING_PHASES, Site
 from memprof.units import KIB, format_size
 
 NOTEWORTHY_RATE = KIB
@@ -132,7 +132,7 @@ def _finding(
         summary=summary + runs_out(series, steps_left),
         fix=fix,
         phase=phase,
-        step=series.step_at(main.onset - (main.period != 1 and phase not in PHASES[1:5])),
+        step=series.step_at(main.onset - (main.period != 1 and phase not in TRAINING_PHASES)),
         bytes=round(sum(growth.total for growth in group) + rate * since_last_look),
         bytes_per_step=round(rate),
         period=main.period,
@@ -163,7 +163,9 @@ def _phase(growth: Growth, series: DeviceSeries) -> str | None:
         return bool(abs(kept - growth.total) <= 0.25 * growth.total)
 
     phase = growth.track.phase
-    candidates = [name for name in series.phases if phase is None or name not in PHASES]
+    # A step's own phases free each other's tensors, so what they keep says nothing.
+    unsure = PHASES if phase else (*TRAINING_PHASES, "other")
+    candidates = [name for name in series.phases if name not in unsure]
     if named := [name for name in candidates if keeps_it(name)]:
         return named[0]
     if phase is not None and growth.period == 1 and phase in series.phases:

@@ -7,9 +7,14 @@ from memprof.units import MIB
 
 SPIKE = 1.1
 STEPS_AFTER_SPIKE = 8  # to see that it was a spike, and not a new level
-LEAST_EVIDENCE_STEPS = 30
 HOST_GROWTH = 64 * MIB
-_GROWING_KINDS = ("leak", "host_leak", "cycle_garbage")
+
+
+def _evidence_needed(kind: str, cause: str) -> int:
+    """Steps to wait before saying it. A cache or a list may be about to stop growing."""
+    if kind not in ("leak", "host_leak", "cycle_garbage"):
+        return 0
+    return 100 if cause in ("cache", "container") else 30
 
 
 class Alerts:
@@ -57,14 +62,16 @@ class Alerts:
         with self._budget.charged():
             findings = in_order(findings_of(self._journal.recent()))
         for finding in findings:
-            first, last = finding._rows or (0, LEAST_EVIDENCE_STEPS)
-            is_early = finding.kind in _GROWING_KINDS and last - first < LEAST_EVIDENCE_STEPS
+            first, last = finding._rows or (0, 0)
+            is_early = last - first < _evidence_needed(finding.kind, finding.cause)
             is_pressing = finding.steps_left is not None and finding.steps_left < 200
             key = finding.kind if finding.kind == "eval_spike" else identity(finding)
             if finding.severity == "note" or key in self._said or (is_early and not is_pressing):
                 continue
             self._said.add(key)
             self._said_holders.add(finding.holder or "")
+            if finding.kind in ("leak", "host_leak"):
+                finding._details.append(("so far", "If this levels off, the report withdraws it."))
             warn(format_finding(finding))
 
     def _review_in(self, steps: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from memprof import torch_private
 from memprof.capture import roots, tensors
-from memprof.capture.attributes import class_name, class_vars, instance_dict
+from memprof.capture.attributes import class_vars, instance_dict
 from memprof.capture.models import State
 from memprof.capture.references import EACH, Mark, edges_of
 from memprof.capture.stacks import is_users
@@ -125,7 +125,7 @@ class _Walk:
                 held.nodes += 1
                 pending += [parent for parent, _ in node.next_functions]
                 kept = [*torch_private.saved_by(node), *instance_dict(node).values()]
-                if class_name(type(node)) == "AccumulateGrad":
+                if tensors.writes_gradient(node):
                     kept.append(node.variable)
                 self._drain(deque((item, path) for item in kept), via_graph=True)
 
@@ -217,7 +217,10 @@ def _extended(path: _Path, text: str, mark: Mark) -> _Path:
     """A linked list's nodes, and anything else that repeats, share one path."""
     if (not text and mark is None) or path[3] >= LONGEST_PATH:
         return path
-    if text != EACH and path[1] == text:
+    repeats, ancestor = 0, path
+    while type(ancestor) is tuple and ancestor[1] == text:
+        repeats, ancestor = repeats + 1, ancestor[0]
+    if repeats >= (3 if text == EACH else 1):
         return path
     return (path, text, mark, path[3] + 1)
 

@@ -40,7 +40,7 @@ class Hooks:
         self._on_error = on_error
         self._patches = Patches()
         # Not thread-local: CUDA's backward and DataParallel's replicas run on other threads.
-        self._inside = False
+        self._inside: int | None = None  # the thread that is in a model call or in backward
         self._passing = False  # inside, with nothing to learn from nested calls
         self._in_backward = False
         self._thread: int | None = None  # the one that trains
@@ -67,10 +67,10 @@ class Hooks:
                 return original(module, *args, **kwargs)
             if self._thread not in (None, threading.get_ident()):
                 return original(module, *args, **kwargs)
-            outermost, wants_end, sampled, output = not self._inside, False, False, None
+            outermost, wants_end, sampled, output = self._inside is None, False, False, None
             try:
                 if outermost:
-                    self._inside = True
+                    self._inside = threading.get_ident()
                     wants_end = run(self._pass_begins, module, args, kwargs) or False
                 if not self._passing:
                     sampled = run(sampler.module_begins, module, outermost) or False
@@ -82,7 +82,7 @@ class Hooks:
                 raise
             finally:
                 if outermost:
-                    self._inside = self._passing = False
+                    self._inside, self._passing = None, self._in_backward
                 if sampled:
                     run(sampler.module_ends, output)
                 if wants_end:
@@ -98,21 +98,20 @@ class Hooks:
         def backward(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self._guard.stopped:
                 return original(*args, **kwargs)
-            in_a_model = self._inside and self._thread in (None, threading.get_ident())
-            if in_a_model or self._in_backward:
+            if self._inside == threading.get_ident() or self._in_backward:
                 if self._in_backward and args:  # a reentrant checkpoint's own graph
                     run(self._sampler.watch_gradients, args[0])
                 return original(*args, **kwargs)
             try:
-                self._inside = self._passing = self._in_backward = True
-                self._thread = threading.get_ident()
+                self._passing = self._in_backward = True
+                self._inside = self._thread = threading.get_ident()
                 run(self._backward_begins, args[0] if args else ())
                 return original(*args, **kwargs)
             except Exception as error:
                 run(self._on_error, error)
                 raise
             finally:
-                self._inside = self._passing = self._in_backward = False
+                self._inside, self._passing, self._in_backward = None, False, False
                 run(self._backward_ends)
 
         return backward
@@ -123,7 +122,7 @@ class Hooks:
         return wants_end
 
     def _backward_begins(self, roots: Any) -> None:
-        self._machine.backward_begins()
+        self._machine.backward_begins(roots)
         self._sampler.backward_begins(roots)
 
     def _backward_ends(self) -> None:

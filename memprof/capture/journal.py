@@ -2,13 +2,15 @@
 
 import time
 from collections import deque
+from typing import TYPE_CHECKING
 
 from memprof.messages import warn
 from memprof.recording import schema
 from memprof.recording.codec import encode_event
-from memprof.recording.model import Recording
-from memprof.recording.parser import Parser
 from memprof.recording.writer import Writer
+
+if TYPE_CHECKING:
+    from memprof.recording.model import Recording
 
 MOST_PHASES = 64
 RECENT_BYTES = 4 * 2**20
@@ -63,7 +65,10 @@ class Journal:
         self.writer.append(lines)
         self._remember(lines)
 
-    def recent(self) -> Recording:
+    def recent(self) -> "Recording":
+        # It loads NumPy, which must wait until the program has set its thread counts.
+        from memprof.recording.parser import Parser
+
         parser = Parser(self.header, self.writer.path)
         for line in b"".join([*self._declarations, *self._recent]).splitlines():
             parser.feed(line)

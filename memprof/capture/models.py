@@ -98,12 +98,6 @@ class Models:
     def optimizers(self, row: int) -> list[Any]:
         return _in_use(self._optimizers, row)
 
-    def waiting_optimizers(self) -> list[Any]:
-        """Optimizers that exist for these models, whether or not they have stepped."""
-        ours = {id(p) for module in self.modules(0) for p in parameters_of(module)}
-        everything = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
-        return [o for o in everything if any(id(p) in ours for p in _optimized(o))]
-
     def state(self, row: int, search: bool = False) -> State:
         """With `search`, also what has not run yet, which takes a pass over every object."""
         state = State()

@@ -40,7 +40,7 @@ class Passes:
 
     @property
     def batches(self) -> int:
-        return max(self.calls.values(), default=0)
+        return max(1, *self.calls.values()) if self.calls else 0
 
     def phase(self, training_seen: bool) -> str:
         """What these passes were, if no backward follows them."""

@@ -10,6 +10,7 @@ from memprof.capture.meter import PEAK, Meter, Stretch, extend
 from memprof.capture.models import Known, Models, parameters_of
 from memprof.capture.passes import Mode, Passes
 from memprof.capture.stacks import current_stack
+from memprof.capture.unmarked_steps import UnmarkedSteps
 
 Totals = dict[str, Stretch]
 Inputs = list[tuple[str, Any]]
@@ -42,13 +43,17 @@ class PhaseMachine:
         self._optimizer: Stretch | None = None
         self._optimizer_is_new = False
         self._in_backward = self._in_framework_step = self._step_has_begun = False
-        self._past_setup = self._backward_in_step = self._backward_seen = self._updated = False
+        self._past_setup = self._updated = False
         self._stepped_in_backward = self._counted_passes = False
-        self._awaits_optimizer: dict[bool, bool] = {}
+        self._unmarked = UnmarkedSteps(models)
 
     @property
     def passes(self) -> Passes | None:
         return self._passes
+
+    @property
+    def _training_seen(self) -> bool:
+        return self._updated or self._unmarked.backward_seen or self._unmarked.training_is_coming
 
     # Model calls
 
@@ -67,8 +72,8 @@ class PhaseMachine:
         inputs = tensors.inputs_of(args, kwargs)
         self._meter.adopt(tensor for _, tensor in inputs)
 
-        if self._starts_next_inference_step(model, learns, inputs, kwargs):
-            self._counted_passes = True
+        continues = _decodes_next_token(inputs, kwargs)
+        if not continues and self._ends_unmarked_step(learns, model):
             self._end_step(None)
         passes = self._passes
         if passes is None or (passes.mode is not mode and model.trainable and not passes.entry):
@@ -77,13 +82,15 @@ class PhaseMachine:
             passes = self._open_passes(mode)
         elif passes.mode is not Mode.TRAIN:
             self._book()
-        passes.calls[model] = passes.calls.get(model, 0) + 1
+        # In an evaluation that generates, a token is no batch and the growing cache is no pile.
+        is_batch = not (passes.entry and continues)
+        passes.calls[model] = passes.calls.get(model, 0) + is_batch
         passes.gradients_on |= learns
         if not training:
             passes.in_eval_mode.add(model)
         elements = tensors.elements_in(inputs)
         passes.elements += elements
-        if passes.mode is not Mode.TRAIN:
+        if passes.mode is not Mode.TRAIN and is_batch:
             self._note_possible_eval_batch(passes, model, inputs, elements)
         self._announce()
         self._listener.pass_began(passes, module, inputs, elements)
@@ -104,7 +111,9 @@ class PhaseMachine:
 
     # Backward and optimizers
 
-    def backward_begins(self) -> None:
+    def backward_begins(self, roots: Any) -> None:
+        if self._passes is None and self._ends_unmarked_step(learns=True, model=None):
+            self._emit_step(None)  # no model call was seen, so it ended with the last backward
         if self._passes is None and not self._named:
             self._open_passes(Mode.TRAIN)  # whatever a backward follows was a forward
         self._book()
@@ -113,7 +122,9 @@ class PhaseMachine:
                 for model in self._passes.calls:
                     model.backpropagated |= model.trainable
             self._close_passes("forward")
-        self._in_backward = self._backward_in_step = self._backward_seen = True
+        self._in_backward = True
+        if not self._updated:
+            self._unmarked.backward_begins(roots)
         self._announce()
 
     def backward_ends(self) -> None:
@@ -232,7 +243,7 @@ class PhaseMachine:
 
     def _unnamed_phase(self) -> str:
         if self._passes is not None:
-            return self._passes.phase(self._backward_seen or self._updated)
+            return self._passes.phase(self._training_seen)
         if self._in_backward:
             return "backward"
         if self._optimizer is not None:
@@ -257,10 +268,7 @@ class PhaseMachine:
     def _close_passes(self, phase: str | None = None) -> None:
         passes, self._passes = self._passes, None
         if passes is not None:
-            training_seen = (
-                self._backward_seen or self._updated or self._awaits_optimizer.get(False)
-            )
-            phase = phase or passes.phase(bool(training_seen))
+            phase = phase or passes.phase(self._training_seen)
             if passes.stretch:
                 self._add(phase, passes.stretch)
             self._listener.passes_ended(passes, phase)
@@ -283,7 +291,8 @@ class PhaseMachine:
 
     def _emit_step(self, number: int | None) -> None:
         totals, self._totals = self._totals, {}
-        self._step_has_begun = self._backward_in_step = False
+        self._step_has_begun = False
+        self._unmarked.step_ended()
         self._listener.step_ended(totals, number)
 
     def _meet(self, module: Any) -> Known:
@@ -305,26 +314,13 @@ class PhaseMachine:
                 first = passes.first_allocated.setdefault(device, now.allocated)
                 passes.piled[device] = max(passes.piled.get(device, 0), now.allocated - first)
 
-    def _starts_next_inference_step(
-        self, model: Known, learns: bool, inputs: Inputs, kwargs: dict[str, Any]
-    ) -> bool:
-        """With no optimizer, a step ends when the model is called afresh."""
+    def _ends_unmarked_step(self, learns: bool, model: Known | None) -> bool:
         if self._updated or self.step_owners or "eval" in self._named:
             return False
-        if self._backward_seen:
-            is_afresh = self._backward_in_step
-        else:
-            is_afresh = self._passes is not None and next(iter(self._passes.calls), None) is model
-        if not is_afresh or _decodes_next_token(inputs, kwargs):
-            return False
-        learns |= self._backward_seen
-        if learns not in self._awaits_optimizer:
-            # Passes without gradients beside a used optimizer are inference after training.
-            self._awaits_optimizer[learns] = any(
-                learns or not instance_dict(optimizer).get("state")
-                for optimizer in self._models.waiting_optimizers()
-            )
-        return not self._awaits_optimizer[learns]
+        first = None if self._passes is None else next(iter(self._passes.calls), None)
+        is_over = self._unmarked.is_over(learns, model_repeats=model is not None and first is model)
+        self._counted_passes |= is_over
+        return is_over
 
 
 def _decodes_next_token(inputs: Inputs, kwargs: dict[str, Any]) -> bool:

@@ -159,7 +159,7 @@ class Recorder:
     def step_ended(self, totals: Totals, number: int | None) -> None:
         journal = self._journal
         journal.step = journal.step + 1 if number is None else number
-        rss = self._host.rss()
+        rss = self._host.private_rss()
         freed = {device: self._garbage.take(device) for device in self.meter.sources}
         self._rows.step(totals, rss, freed, self._elements)
         journal.rows += 1

@@ -3,6 +3,7 @@
 No property, `__getattr__`, `__iter__`, `__repr__` or `__hash__` of the user's is ever run.
 """
 
+import dis
 import functools
 import gc
 import re
@@ -48,7 +49,7 @@ def locals_of(frame: types.FrameType) -> list[tuple[str, Any]]:
         return []
     if sys.version_info >= (3, 13):
         return list(frame.f_locals.items())
-    if "locals" in code.co_names:
+    if "locals" in code.co_names and _calls_locals(code):
         return []
     snapshot = frame.f_locals
     variables = list(snapshot.items())
@@ -56,6 +57,13 @@ def locals_of(frame: types.FrameType) -> list[tuple[str, Any]]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return variables
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_locals(code: types.CodeType) -> bool:
+    return any(
+        (i.opname, i.argval) == ("LOAD_GLOBAL", "locals") for i in dis.get_instructions(code)
+    )
 
 
 def edges_of(value: Any) -> Iterable[Edge]:
@@ -165,7 +173,7 @@ def _dict_edges(mapping: Any) -> list[Edge]:
     edges: list[Edge] = []
     for key, item in items:
         if not is_atom(key):
-            edges.append((".keys()", key, "keyed"))
+            edges.append((EACH, key, "keyed"))
         if not is_atom(item):
             is_field = is_record and type(key) is str and _FIELD.fullmatch(key)
             edges.append((f'["{key}"]', item, None) if is_field else (EACH, item, "keyed"))

@@ -18,7 +18,6 @@ from memprof.recording.schema import Modules, ModuleUse
 
 MOST_MODULES = 48
 MOST_CALLS = 20_000
-MOST_NODES = 200_000
 _INDEX = re.compile(r"(?:(?<=\.)|^)\d+(?=\.|$)")
 
 
@@ -139,16 +138,8 @@ class Sampler:
         if not self.active or self._backwards > 2:
             return
         with torch_private.no_torch_function():
-            pending = [tensors.grad_fn_of(root) for _, root in tensors.tensors_in(roots, "")]
-            seen = set()
-            while pending and len(seen) < MOST_NODES:
-                node = pending.pop()
-                if node is None or node in seen:
-                    continue
-                seen.add(node)
-                pending += [parent for parent, _ in node.next_functions]
-                if class_name(type(node)) == "AccumulateGrad":
-                    self._hook_first_gradient(node)
+            for node in tensors.gradient_nodes(roots):
+                self._hook_first_gradient(node)
 
     def backward_ends(self) -> None:
         if self.active and 0 < self._backwards <= 2:

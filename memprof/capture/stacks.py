@@ -1,5 +1,6 @@
 """Python stacks, and the lines in them that a user would recognise."""
 
+import contextlib
 import functools
 import linecache
 import os
@@ -52,7 +53,8 @@ def current_stack() -> Stack:
     frame = sys._getframe().f_back
     while frame is not None:
         code = frame.f_code
-        if not is_own(code.co_filename):
+        is_entering = not frames and code.co_filename == contextlib.__file__  # one of our blocks
+        if not is_own(code.co_filename) and not is_entering:
             frames.append((code.co_filename, frame.f_lineno or 0, code.co_name))
         frame = frame.f_back
     return tuple(reversed(frames))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from memprof import torch_private
-from memprof.capture.attributes import attributes_of
+from memprof.capture.attributes import attributes_of, class_name
 from memprof.recording.schema import Shapes
 
 Tensor = torch.Tensor
@@ -14,6 +14,7 @@ StorageKey = tuple[str, int]  # device, address
 
 MOST_INPUTS = 512
 MOST_SHAPES = 8
+MOST_NODES = 200_000
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -85,6 +86,24 @@ def tensors_in(value: Any, name: str, depth: int = 3) -> Iterator[tuple[str, Any
         elif depth > 1 and not issubclass(kind, torch.nn.Module):
             for attribute, item in attributes_of(value):
                 yield from tensors_in(item, attribute, depth - 1)
+
+
+def gradient_nodes(roots: Any) -> Iterator[Any]:
+    """The nodes that will write gradients, in a backward pass from these tensors."""
+    with torch_private.no_torch_function():
+        pending = [grad_fn_of(root) for _, root in tensors_in(roots, "")]
+    seen: set[Any] = set()
+    while pending and len(seen) < MOST_NODES:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if writes_gradient(node):
+                yield node
+
+
+def writes_gradient(node: Any) -> bool:
+    return class_name(type(node)) == "AccumulateGrad"
 
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -37,11 +37,14 @@ class _Columns:
                 self.steps.extend((step, time_ms, 0, 0, rss, 0, 0, 0))
 
     def demote_steps(self) -> None:
-        """Book everything as having come before the first step; lone passes were evaluation."""
+        """Book everything as having come before the first step.
+
+        Passes with no backward were evaluation, unless there was only one, as from a teacher.
+        """
         phases, rows = self.entries[::_ENTRY_WIDTH], self.entry_rows
         trained = {row for row, phase in zip(rows, phases, strict=True) if phase == _BACKWARD}
         for at, (row, phase) in enumerate(zip(rows, phases, strict=True)):
-            if phase == _FORWARD and row not in trained:
+            if phase == _FORWARD and row not in trained and len(self.steps) > _STEP_WIDTH:
                 self.entries[at * _ENTRY_WIDTH] = _EVAL
         self.entry_rows = array("q", [-1]) * len(rows)
         self.steps = array("q")

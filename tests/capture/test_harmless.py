@@ -1,0 +1,217 @@
+"""The profiler changes no result, keeps no tensor alive and runs none of the user's code."""
+
+import copy
+import gc
+import pickle
+import random
+import weakref
+
+import pytest
+import torch
+from loops import batch, mlp, recording_in, rows_of, train
+from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
+
+import memprof
+from memprof.capture.holders import take_census
+from memprof.capture.models import State
+from memprof.recording import schema
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def paths():
+    return {key.path: held for key, held in take_census(State(), set()).holders["cpu"].items()}
+
+
+def test_weights_and_random_states_are_identical_after_a_full_investigation(tmp_path):
+    def run():
+        torch.manual_seed(0)
+        random.seed(0)
+        model, kept = torch.nn.Sequential(mlp(), torch.nn.Dropout()), []
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(40):
+            kept.append(model(batch()))
+            train(model, optimizer, 1)
+        return [*model.parameters(), torch.get_rng_state(), torch.tensor(random.random())]
+
+    with memprof.profile(tmp_path) as prof:
+        profiled = run()
+    assert [finding.holder for finding in prof.run.findings] == ["kept[*]"]
+    assert all(map(torch.equal, profiled, run()))
+
+
+def test_a_look_keeps_no_local_alive(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    gc.disable()
+    try:
+        with memprof.profile(tmp_path):
+            for _ in range(12):
+                inputs = batch()
+                output = model(inputs)
+                output.sum().backward()
+                optimizer.step()
+                watchers = weakref.ref(inputs), weakref.ref(output)
+                del inputs, output
+                assert [watcher() for watcher in watchers] == [None, None]
+            watcher = weakref.ref(model)
+            del model, optimizer
+            assert watcher() is None
+    finally:
+        gc.enable()
+    assert len(recording_in(tmp_path).all(schema.Look)) >= 2
+
+
+def test_a_dict_from_locals_is_left_as_it_was():
+    config = locals()
+    later = batch()
+    take_census(State(), set())
+    assert later is not None
+    assert config == {}
+
+
+def test_the_walk_runs_none_of_the_users_code():
+    ran = []
+
+    def spy(name):
+        return lambda *args, **kwargs: ran.append(name) or 1 / 0
+
+    names = "__repr__ __str__ __getattr__ __iter__ __len__ __bool__ __eq__ __getitem__ items values"
+    spies = {name: spy(name) for name in names.split()}
+    spies |= {name: property(spy(name)) for name in ("__class__", "shape", "grad", "grad_fn")}
+
+    class Meta(type):
+        __getattr__, __eq__, __hash__ = spy("meta"), spy("meta"), spy("meta")
+
+    class Base:
+        pass
+
+    hostile = Meta("Hostile", (Base,), {**spies, "__dict__": property(spy("__dict__"))})()
+    hostile.inside = batch()
+    mapping = type("Mapping", (dict,), spies)(key=batch())
+    sequence = type("Sequence", (list,), spies)([batch()])
+    subclass = type("Subclass", (torch.Tensor,), {**spies, "__torch_function__": spy("torch")})
+    tensor = torch.Tensor._make_subclass(subclass, batch())
+    found = paths()
+    assert ran == []
+    assert {"hostile.inside", 'mapping["key"]', "sequence[*]", "tensor"} <= found.keys()
+    del mapping, sequence, tensor
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_walk_finds_a_checkpoints_input_and_recomputes_nothing(reentrant):
+    calls = []
+
+    def block(value):
+        calls.append(1)
+        return value.sin().cos().sum()
+
+    loss = checkpoint(block, batch().requires_grad_() * 2, use_reentrant=reentrant)
+    assert paths()["loss"].bytes >= 2 * 32 * 64 * 4
+    assert len(calls) == 1
+    loss.backward()
+
+
+def test_the_walk_copes_with_every_kind_of_tensor():
+    sparse, meta = batch().to_sparse(), torch.empty(9, device="meta")
+    quantized = torch.quantize_per_tensor(batch(), 0.1, 0, torch.qint8)
+    nested = torch.nested.nested_tensor([batch(3), batch(5)], layout=torch.jagged)
+    lazy, opaque = torch.nn.LazyLinear(3), batch().to_mkldnn()
+    found = paths()
+    assert found["sparse"].bytes == 32 * 64 * (4 + 16)
+    assert found["quantized"].bytes == 32 * 64
+    assert found["nested"].bytes >= 8 * 64 * 4
+    assert "meta" not in found
+    del sparse, meta, quantized, nested, lazy, opaque
+
+
+def test_a_profiled_model_pickles_and_copies_as_before(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    before = len(pickle.dumps(model))
+    with memprof.profile(tmp_path):
+        train(model, optimizer, 3)
+        pickled, copied = pickle.dumps(model), copy.deepcopy(model)
+    assert b"memprof" not in pickled
+    assert len(pickled) == pytest.approx(before, abs=32)  # storage keys are addresses
+    assert vars(copied).keys() == vars(mlp()).keys()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, inputs):
+        return self.inner(inputs).tanh()
+
+
+@pytest.mark.parametrize("what", ["module", "in place", "loss function"])
+def test_compile_sees_no_graph_break_and_no_recompile(tmp_path, what):
+    def frames_compiled(profile):
+        torch._dynamo.reset()
+        model, counter = mlp(), CompileCounter()
+        options = {"fullgraph": True, "backend": counter}
+        if what == "module":
+            call = torch.compile(model, **options)
+        elif what == "in place":
+            model = call = Wrapper(model)
+            model.compile(**options)
+        else:
+            call = torch.compile(lambda inputs: model(inputs).square(), **options)
+        optimizer = torch.optim.Adam(model.parameters())
+        with profile:
+            train(call, optimizer, 10)
+        return counter.frame_count
+
+    assert frames_compiled(memprof.profile(tmp_path)) == frames_compiled(torch.enable_grad()) == 1
+    recording = recording_in(tmp_path)
+    assert rows_of(recording, "forward") == rows_of(recording, "backward") == list(range(10))
+
+
+def test_starting_and_stopping_around_a_compiled_model_recompiles_nothing(tmp_path):
+    torch._dynamo.reset()
+    model, counter = mlp(), CompileCounter()
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    optimizer = torch.optim.Adam(model.parameters())
+    train(compiled, optimizer, 2)
+    with memprof.profile(tmp_path):
+        train(compiled, optimizer, 3)
+    train(compiled, optimizer, 2)
+    assert counter.frame_count == 1
+
+
+def test_a_whole_compiled_step_has_its_phases_and_no_more_graphs(tmp_path):
+    def frames_compiled(profile):
+        torch._dynamo.reset()
+        model, counter = mlp(), CompileCounter()
+        optimizer = torch.optim.Adam(model.parameters())
+
+        @torch.compile(backend=counter)
+        def step(inputs):
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        with profile:
+            for _ in range(4):
+                step(batch())
+        return counter.frame_count
+
+    assert frames_compiled(memprof.profile(tmp_path)) == frames_compiled(torch.enable_grad())
+    assert rows_of(recording_in(tmp_path), "backward") == [0, 1, 2, 3]
+
+
+def test_tracing_and_functional_transforms_still_work(tmp_path):
+    model, inputs = mlp(), batch()
+    with memprof.profile(tmp_path):
+        results = [
+            torch.fx.symbolic_trace(model)(inputs),
+            torch.export.export(model, (inputs,)).module()(inputs),
+            torch.vmap(model)(inputs),
+        ]
+        gradient = torch.func.grad(lambda x: model(x).sum())(inputs)
+    assert all(torch.allclose(result, model(inputs), atol=1e-5) for result in results)
+    assert gradient.shape == inputs.shape
+    assert recording_in(tmp_path).status == "finished"

@@ -1,0 +1,263 @@
+"""Steps and phases are found by themselves, whatever the shape of the loop."""
+
+import copy
+
+import pytest
+import torch
+from loops import batch, mlp, recording_in, rows_of, train
+from torch.utils.checkpoint import checkpoint
+
+import memprof
+from memprof.recording import schema
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return mlp()
+
+
+@pytest.fixture
+def optimizer(model):
+    return torch.optim.Adam(model.parameters())
+
+
+def evaluate(model, batches=1, rows=32, gradients=False):
+    model.eval()
+    with torch.set_grad_enabled(gradients):
+        for _ in range(batches):
+            torch.nn.MSELoss()(model(batch(rows)), batch(rows))
+    model.train()
+
+
+def test_a_plain_loop(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path):
+        train(model, optimizer, 3)
+    recording = recording_in(tmp_path)
+    assert recording.steps == 3
+    assert rows_of(recording, "forward") == rows_of(recording, "backward") == [0, 1, 2]
+    assert rows_of(recording, "optimizer_init") == [0]
+    assert rows_of(recording, "optimizer_step") == [1, 2]
+    assert rows_of(recording, "setup") == [-1]
+
+
+def test_micro_batches_fold_into_one_step(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path):
+        for _ in range(2):
+            for _ in range(4):
+                model(batch()).sum().backward()
+            optimizer.step()
+    recording = recording_in(tmp_path)
+    assert (recording.steps, rows_of(recording, "eval")) == (2, [])
+    assert recording.devices[0].batch_elements.tolist() == [4 * 32 * 64] * 2
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_belongs_to_backward(tmp_path, model, optimizer, reentrant):
+    with memprof.profile(tmp_path):
+        for _ in range(3):
+            inputs = batch().requires_grad_()
+            checkpoint(model, inputs, use_reentrant=reentrant).sum().backward()
+            optimizer.step()
+    recording = recording_in(tmp_path)
+    assert (recording.steps, rows_of(recording, "eval")) == (3, [])
+    assert recording.devices[0].batch_elements.tolist() == [32 * 64] * 3
+
+
+def test_a_step_that_the_scaler_skips_is_no_step_and_delays_optimizer_init(
+    tmp_path, model, optimizer
+):
+    scaler = torch.amp.GradScaler("cpu")
+    with memprof.profile(tmp_path):
+        for factor in (float("inf"), float("inf"), 1.0, 1.0):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(batch()).float().mean() * factor
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    recording = recording_in(tmp_path)
+    assert (recording.steps, rows_of(recording, "optimizer_init")) == (2, [0])
+
+
+def test_a_closures_passes_are_not_booked_to_the_optimizer(tmp_path, model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, history_size=1)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(batch(8192)).square().mean()
+        loss.backward()
+        return loss
+
+    with memprof.profile(tmp_path) as prof:
+        for _ in range(3):
+            optimizer.step(closure)
+    result = prof.run.to_dict()
+    peaks = {name: p["peak_allocated"] for name, p in result["devices"][0]["phases"].items()}
+    assert result["steps"] == 3
+    assert peaks["backward"] > peaks["forward"] > 2 * peaks["optimizer_step"]
+
+
+def test_a_subclass_that_calls_super_steps_once(tmp_path, model, optimizer):
+    class Subclass(torch.optim.Adam):
+        def step(self):
+            super().step()
+
+    with memprof.profile(tmp_path):
+        train(model, Subclass(model.parameters()), 3)
+    assert recording_in(tmp_path).steps == 3
+
+
+def test_steps_go_on_after_an_optimizer_raised(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        train(model, optimizer, 3)
+    assert recording_in(tmp_path).steps == 3
+
+
+def test_optimizers_that_step_inside_backward_make_one_step(tmp_path, model):
+    optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+    with memprof.profile(tmp_path):
+        for _ in range(3):
+            model(batch()).sum().backward()
+    assert recording_in(tmp_path).steps == 3
+
+
+@pytest.mark.parametrize(("explicit", "steps"), [(False, 6), (True, 3)])
+def test_two_optimizers_step_twice_unless_the_user_marks_steps(tmp_path, explicit, steps):
+    models = [mlp(), mlp()]
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+    with memprof.profile(tmp_path) as prof:
+        for _ in range(3):
+            with prof.step() if explicit else torch.enable_grad():
+                for model, optimizer in zip(models, optimizers, strict=True):
+                    train(model, optimizer, 1)
+    recording = recording_in(tmp_path)
+    assert recording.steps == steps
+    assert rows_of(recording, "optimizer_init") == ([0] if explicit else [0, 1])
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_evaluation_before_between_and_after_steps(tmp_path, model, optimizer, gradients):
+    with memprof.profile(tmp_path):
+        evaluate(model, 4, gradients=gradients)
+        for _ in range(2):
+            train(model, optimizer, 2)
+            evaluate(model, 4, gradients=gradients)
+    recording = recording_in(tmp_path)
+    assert (recording.steps, rows_of(recording, "eval")) == (4, [-1, 1, 3])
+    evaluations = recording.all(schema.Evaluation)
+    assert [(e.batches, e.gradients_on) for e in evaluations] == [(4, gradients)] * 3
+
+
+def test_evaluation_before_the_optimizer_exists_is_not_counted_as_steps(tmp_path, model):
+    with memprof.profile(tmp_path):
+        evaluate(model, 5)
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+    recording = recording_in(tmp_path)
+    assert recording.devices[0].step.tolist() == [1, 2]
+    assert rows_of(recording, "eval") == [-1]
+
+
+def test_training_in_eval_mode_is_forward(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path):
+        train(model.eval(), optimizer, 3)
+    recording = recording_in(tmp_path)
+    assert (rows_of(recording, "forward"), rows_of(recording, "eval")) == ([0, 1, 2], [])
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_teacher_is_not_evaluation(tmp_path, model, optimizer, frozen):
+    teacher = copy.deepcopy(model).eval().requires_grad_(not frozen)
+    with memprof.profile(tmp_path):
+        for _ in range(3):
+            with torch.no_grad():
+                goal = teacher(batch()) + teacher(batch())
+            (model(batch()) - goal).sum().backward()
+            optimizer.step()
+    recording = recording_in(tmp_path)
+    assert (recording.steps, rows_of(recording, "eval")) == (3, [])
+
+
+def test_inference_gets_steps_and_its_leak_is_found(tmp_path, model):
+    with memprof.profile(tmp_path) as prof, torch.inference_mode():
+        outputs = []
+        for _ in range(40):
+            outputs.append(model.eval()(batch()))
+    (finding,) = prof.run.findings
+    assert recording_in(tmp_path).steps == 40
+    assert (finding.holder, finding.bytes_per_step) == ("outputs[*]", 32 * 64 * 4)
+
+
+def test_one_generate_call_is_one_step(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99)).eval()
+    with memprof.profile(tmp_path) as prof:
+        for _ in range(3):
+            model.generate(torch.ones(2, 4).long(), min_new_tokens=30, max_new_tokens=30)
+    assert (recording_in(tmp_path).steps, prof.run.findings) == (3, [])
+
+
+def test_backward_without_modules_or_optimizer_has_steps(tmp_path):
+    weight = torch.randn(64, 64, requires_grad=True)
+    with memprof.profile(tmp_path):
+        for _ in range(3):
+            (batch() @ weight).sum().backward()
+            with torch.no_grad():
+                weight -= weight.grad
+    recording = recording_in(tmp_path)
+    assert rows_of(recording, "backward") == [0, 1, 2]
+
+
+def test_a_phase_of_ones_own_holds_its_memory_and_its_leak(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path) as prof:
+        kept = []
+        for _ in range(40):
+            with prof.phase("rollout"), torch.no_grad():
+                kept.append(sum(model(batch(512)) for _ in range(4)))
+            train(model, optimizer, 1)
+    recording = recording_in(tmp_path)
+    assert (rows_of(recording, "rollout"), rows_of(recording, "eval")) == (list(range(40)), [])
+    assert [(finding.kind, finding.phase) for finding in prof.run.findings] == [("leak", "rollout")]
+
+
+def test_step_starts_on_first_use_and_the_run_can_be_read_meanwhile(tmp_path, model, optimizer):
+    prof = memprof.profile(tmp_path)
+    assert not list(tmp_path.iterdir())
+    for _ in range(3):
+        with prof.step():
+            train(model, optimizer, 1)
+    assert (prof.run.to_dict()["status"], prof.run.to_dict()["steps"]) == ("running", 3)
+    prof.stop()
+    assert prof.run.to_dict()["status"] == "finished"
+
+
+def test_nested_profiles_give_one_recording(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path / "outer"):
+        for _ in range(3):
+            with memprof.profile(tmp_path / "inner"):
+                train(model, optimizer, 1)
+    assert recording_in(tmp_path / "outer").steps == 3
+    assert not (tmp_path / "inner").exists()
+
+
+def test_a_new_profile_on_every_step_gets_one_hint(tmp_path, model, optimizer, capsys, monkeypatch):
+    monkeypatch.setattr("memprof._profile._Habit.has_hinted", False)
+    for _ in range(4):
+        with memprof.profile(tmp_path):
+            train(model, optimizer, 1)
+    assert capsys.readouterr().err.count("prof.step()") == 1
+
+
+def test_the_environment_can_turn_everything_off(tmp_path, model, optimizer, monkeypatch):
+    monkeypatch.setenv("MEMPROF_DISABLE", "1")
+    with memprof.profile(tmp_path) as prof, prof.step(), prof.phase("mine"):
+        assert torch.nn.Module.__call__ is torch.nn.Module._wrapped_call_impl
+        train(model, optimizer, 1)
+    assert (list(tmp_path.iterdir()), prof.run.findings) == ([], [])

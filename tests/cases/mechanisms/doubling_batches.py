@@ -1,0 +1,21 @@
+"""The batch size doubles every thirty steps."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def main():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 50))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(1, 123):
+        features = torch.randn(64 * 2 ** (step // 30), 64)
+        logits = model(features)
+        loss = F.cross_entropy(logits, torch.randint(50, (len(logits),)))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+main()

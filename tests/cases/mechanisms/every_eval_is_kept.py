@@ -1,0 +1,32 @@
+"""The outputs of every evaluation are kept."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+@torch.no_grad()
+def evaluate(model):
+    model.eval()
+    outputs = [model(torch.randn(32, 64)) for _ in range(8)]
+    model.train()
+    return torch.cat(outputs)
+
+
+def main():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 50))
+    optimizer = torch.optim.Adam(model.parameters())
+    results = {}
+    for step in range(1, 121):
+        features = torch.randn(32, 64)
+        logits = model(features)
+        loss = F.cross_entropy(logits, torch.randint(50, (len(logits),)))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 20 == 0:
+            results[step] = evaluate(model)
+
+
+main()

@@ -1,0 +1,27 @@
+"""Validates in the loop, leaving one batch in its variables."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def main():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 50))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(1, 121):
+        features = torch.randn(32, 64)
+        logits = model(features)
+        loss = F.cross_entropy(logits, torch.randint(50, (len(logits),)))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 20 == 0:
+            model.eval()
+            with torch.no_grad():
+                for held_out in torch.randn(5, 32, 64):
+                    scores = model(held_out)
+            model.train()
+
+
+main()

@@ -1,0 +1,30 @@
+"""Each state points at the one before."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class State:
+    __slots__ = ("previous", "value")
+
+    def __init__(self, previous, value):
+        self.previous, self.value = previous, value
+
+
+def main():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 50))
+    optimizer = torch.optim.Adam(model.parameters())
+    state = None
+    for step in range(1, 121):
+        features = torch.randn(32, 64)
+        logits = model(features)
+        loss = F.cross_entropy(logits, torch.randint(50, (len(logits),)))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        state = State(state, logits.detach())
+
+
+main()

@@ -1,0 +1,26 @@
+"""Keeps a copy of the model every 40 steps."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def main():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 50))
+    optimizer = torch.optim.Adam(model.parameters())
+    snapshots = []
+    for step in range(1, 166):
+        features = torch.randn(32, 64)
+        logits = model(features)
+        loss = F.cross_entropy(logits, torch.randint(50, (len(logits),)))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 40 == 0:
+            snapshots.append(copy.deepcopy(model))
+
+
+main()
