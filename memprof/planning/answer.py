@@ -100,7 +100,7 @@ class Answer:
             "context_bytes": overhead(self.outcome.settings.gpus),
             "failing_request": prediction.failing_request,
             "host_memory": request.host_memory,
-            "host_load_bytes": prediction.host["setup"],
+            "host_load_bytes": prediction.host_at_load,
             "host_training_bytes": max(training, default=None),
             "phases": {name: phase.to_dict() for name, phase in prediction.phases.items()},
             "composition": {role: getattr(prediction.composition, role) for role in ROLES},

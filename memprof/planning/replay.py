@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memprof.allocator import Block, CachingAllocator, OutOfMemory
 from memprof.analysis.summary import PhaseSummary
@@ -36,6 +36,7 @@ class Prediction:
     composition: Composition
     largest: list[Tensors]
     host: dict[str, int]  # the node's peak in each phase
+    host_at_load: int
     assumptions: list[str]
     with_expandable_segments: "Prediction | None" = None
 
@@ -74,19 +75,17 @@ def predict(trace: Trace, room: int) -> Prediction:
 
 
 def _predict(trace: Trace, room: int, expandable: bool) -> Prediction:
-    bounded = _replay(trace, CachingAllocator(room, expandable=expandable))
-    whole = bounded
-    if bounded.failing_phase:
-        whole = _replay(trace, CachingAllocator(expandable=expandable))
+    whole = _replay(trace, CachingAllocator(room, expandable=expandable))
     alive = _alive_after(trace, whole.peak_event)
     roles = {role: sum(a.size for a in alive if a.role == role) for role in ROLES}
     return Prediction(
         phases=whole.phases,
-        failing_phase=bounded.failing_phase,
-        failing_request=bounded.failing_request,
+        failing_phase=whole.failing_phase,
+        failing_request=whole.failing_request,
         composition=Composition(device=0, phase=whole.peak_phase, **roles),
         largest=_largest(alive),
         host={phase: peak * trace.ranks_on_node for phase, peak in _host_peaks(trace).items()},
+        host_at_load=_host_at_load(trace) * trace.ranks_on_node,
         assumptions=trace.assumptions,
     )
 
@@ -112,8 +111,12 @@ def _replay(trace: Trace, allocator: CachingAllocator) -> _Replay:
                 try:
                     blocks[event] = allocator.malloc(event.size)
                 except OutOfMemory:
-                    result.failing_phase, result.failing_request = phase, event.size
-                    return result
+                    if result.failing_phase is None:
+                        result.failing_phase, result.failing_request = phase, event.size
+                    # Go on with a card that is just large enough, to learn what the run needs.
+                    room, allocator.capacity = allocator.capacity or 0, None
+                    blocks[event] = allocator.malloc(event.size)
+                    allocator.capacity = max(room, allocator.reserved)
                 if allocator.allocated > highest:
                     highest, result.peak_event, result.peak_phase = allocator.allocated, at, phase
         before = result.phases.get(phase, PhaseSummary(0, 0))
@@ -140,6 +143,10 @@ def _largest(alive: list[Allocation]) -> list[Tensors]:
         groups.setdefault(key, Tensors(a.size, 0, a.shape, a.dtype, a.role, *made)).count += 1
     ranked = sorted(groups.values(), key=lambda group: (-group.bytes, -group.count))
     return ranked[:TENSORS_LISTED]
+
+
+def _host_at_load(trace: Trace) -> int:
+    return _host_peaks(replace(trace, events=trace.events[: trace.loaded_at]))["setup"]
 
 
 def _host_peaks(trace: Trace) -> dict[str, int]:

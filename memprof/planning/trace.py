@@ -32,3 +32,4 @@ class Trace:
     assumptions: list[str] = field(default_factory=list)
     expandable: bool = False
     ranks_on_node: int = 1
+    loaded_at: int | None = None  # the event at which the model has been read

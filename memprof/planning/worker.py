@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, NoReturn
 
 from memprof.errors import InputError
 from memprof.planning.answer import Answer, Outcome
@@ -28,6 +28,8 @@ def main(job: int, pipe: int) -> None:
     with open(job, "rb") as file:
         request, ways_out = pickle.load(file)
     os.set_inheritable(pipe, False)
+    if not request.trust_remote_code:
+        sys.modules["kernels"] = None  # type: ignore[assignment]  # it fetches code from the Hub
     messages = open(pipe, "wb")  # noqa: SIM115
 
     def send(kind: str, content: Any) -> None:
@@ -64,16 +66,19 @@ def explain_failure(error: BaseException) -> str:
     )
 
 
-def _plan_script(request: Request, send: Send, ways_out: bool) -> Answer:
+def _plan_script(request: Request, send: Send, ways_out: bool) -> NoReturn:
     from memprof.planning.dry.script import dry_run
 
-    trace, subject = dry_run(request)
-    prediction = predict(trace, request.room(request.settings))
-    answer = Answer(Outcome(request, request.settings, prediction), subject)
-    send("verdict", answer)
-    if ways_out:
-        add_allocator_option(answer)
-    return answer
+    def deliver(trace: Trace, subject: str) -> NoReturn:
+        prediction = predict(trace, request.room(request.settings))
+        answer = Answer(Outcome(request, request.settings, prediction), subject)
+        send("verdict", answer)
+        if ways_out:
+            add_allocator_option(answer)
+        send("answer", answer)
+        os._exit(0)
+
+    dry_run(request, deliver)
 
 
 def _plan_model(request: Request, send: Send, ways_out: bool) -> Answer:

@@ -81,10 +81,14 @@ def composition_words(answer: Answer) -> str:
 
 
 def host_words(answer: Answer) -> str:
-    host = answer.outcome.prediction.host
-    training = max((size for phase, size in host.items() if phase != "setup"), default=None)
-    words = f"{format_size(host['setup'])} while loading"
-    return words + (f", {format_size(training)} in training" if training is not None else "")
+    prediction = answer.outcome.prediction
+    words = [f"{format_size(prediction.host_at_load)} while loading"]
+    if prediction.host["setup"] > 1.05 * prediction.host_at_load:
+        words.append(f"{format_size(prediction.host['setup'])} in the rest of set-up")
+    training = max((size for phase, size in prediction.host.items() if phase != "setup"), default=0)
+    if training > 0.01 * prediction.host_bytes:
+        words.append(f"{format_size(training)} in training")
+    return ", ".join(words) + " (tensors, for the whole node)"
 
 
 def tensor_cells(group: Tensors) -> tuple[str, str, str]:

@@ -118,7 +118,7 @@ class Batches:
             stack = (1 + (tall // height) * (wide // width),)
         shape = (size, *stack, getattr(vision, "num_channels", 3), height, width)
         batch = {"pixel_values": torch.ones(shape, dtype=self._dtype, device=device)}
-        if "image_sizes" in self._accepts:
+        if "image_sizes" in self._accepts and (stack or vision.model_type == "pixtral"):
             batch["image_sizes"] = torch.tensor([[height, width]] * size, device="cpu")
         return batch
 
@@ -135,14 +135,10 @@ class Batches:
         for name in ("mm_tokens_per_image", "num_query_tokens"):
             if isinstance(count := getattr(config, name, None), int):
                 return count
-        self._ledger.counts_host = False
-        try:
-            network, pixels = model.build(self._dtype, None), self._images(1, torch.device("cpu"))
+        with self._ledger.ignoring_host(), torch.no_grad():
+            network = model.build(self._dtype, None)
             encoder = network if hasattr(network, "get_image_features") else network.model
-            with torch.no_grad():
-                features = encoder.get_image_features(**pixels)
-        finally:
-            self._ledger.counts_host = True
+            features = encoder.get_image_features(**self._images(1, torch.device("cpu")))
         features = getattr(features, "pooler_output", features)
         return sum(math.prod(part.shape[:-1]) for part in leaves(features))
 

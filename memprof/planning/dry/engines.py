@@ -1,13 +1,13 @@
 """One rank of each strategy, through the real engine, set up as Trainer and accelerate do."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from memprof.planning.dry import private
+from memprof.planning.cards import Card
+from memprof.planning.dry import groups, private
 from memprof.planning.dry.ledger import Ledger
 from memprof.planning.dry.operators import convert
 from memprof.planning.dry.optimizers import make_optimizer
@@ -67,7 +67,7 @@ class Plain:
 
 class Replicated(Plain):
     def wrap(self, model: Any) -> Any:
-        private.join_fake_group(self.settings.gpus)
+        groups.join(self.settings.gpus)
         return torch.nn.parallel.DistributedDataParallel(
             model.to(GPU), find_unused_parameters=not self.settings.checkpointing
         )
@@ -80,8 +80,7 @@ class FullySharded(Plain):
     def wrap(self, model: Any) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 
-        private.join_fake_group(self.settings.gpus)
-        private.place_fsdp_on(GPU)
+        groups.join(self.settings.gpus)
         fsdp = private.fsdp2()
         options = {"mesh": init_device_mesh("cpu", (self.settings.gpus,))}
         if self.mixed:
@@ -115,15 +114,17 @@ class FullySharded(Plain):
 class Zero(Plain):
     """DeepSpeed casts the weights itself, keeps fp32 copies, and clips inside its step."""
 
-    def __init__(self, settings: Settings, ledger: Ledger, config: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: Settings, ledger: Ledger, config: dict[str, Any], card: Card
+    ) -> None:
         super().__init__(settings, ledger)
         import deepspeed
 
         self._deepspeed, self._config = deepspeed, config
         self.input_dtype = self.half or torch.float32
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(settings.gpus))
-        private.join_fake_group(settings.gpus)
-        place_deepspeed_on_gpu(deepspeed)
+        groups.announce_ranks(settings.gpus)
+        groups.join(settings.gpus)
+        groups.place_deepspeed_on(card, deepspeed, ledger)
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
     def loading(self) -> Context:
@@ -136,7 +137,7 @@ class Zero(Plain):
         self.model, zero, *_ = self._deepspeed.initialize(
             model=model, optimizer=self.optimizer, config=self._config
         )
-        name_deepspeed_buffers(zero, self.ledger)
+        groups.name_deepspeed_buffers(zero, self.ledger)
 
     def forward(self, batch: dict[str, Any]) -> Any:
         return self.model(**batch)
@@ -157,26 +158,6 @@ class Zero(Plain):
 
     def zero_grad(self) -> None:
         pass
-
-
-def place_deepspeed_on_gpu(deepspeed: Any) -> None:
-    """Its CPU accelerator needs no streams and no compiler; only the device differs."""
-    accelerator = deepspeed.accelerator.get_accelerator()
-    accelerator.current_device_name = lambda: str(GPU)
-    accelerator.device_name = lambda index=None: "cpu" if index is None else str(GPU)
-    accelerator.on_accelerator = lambda tensor: tensor.device == GPU
-    accelerator.is_fp16_supported = lambda: True
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-
-def name_deepspeed_buffers(zero: Any, ledger: Ledger) -> None:
-    for attribute, role in (
-        ("grad_partitions_flat_buffer", "gradients"),
-        ("fp32_partitioned_groups_flat", "optimizer_state"),
-        ("single_partition_of_fp32_groups", "optimizer_state"),
-    ):
-        held = getattr(zero, attribute, None)
-        ledger.name(held if isinstance(held, list) else [held], role)
 
 
 def _shares_weights(model: Any) -> bool:

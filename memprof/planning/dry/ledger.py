@@ -1,8 +1,10 @@
 """Writes the trace: which storages exist, what they are for, and where they were made."""
 
+import contextlib
+import dataclasses
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -49,7 +51,7 @@ class Ledger:
         self.trace = Trace()
         self.on_gpu = self.peak_on_gpu = 0
         self.real_bytes = 0
-        self.counts_host = True
+        self._counts_host = True
         self._guesses: dict[str, dict[str, None]] = {}
         self._role = "other"
 
@@ -67,7 +69,7 @@ class Ledger:
     def open(self, entry: Entry, size: int, like: Any, operator: str) -> None:
         """`like` has the shape and dtype."""
         entry.size = size
-        if not size or not (entry.on_gpu or self.counts_host):
+        if not size or not (entry.on_gpu or self._counts_host):
             return
         site, by_engine = _caller() if size >= SITE_FROM else ("", False)
         role = "other" if by_engine else self._role
@@ -95,6 +97,21 @@ class Ledger:
         if entry.allocation:
             entry.allocation.role = "other"
         return entry
+
+    @contextlib.contextmanager
+    def ignoring_host(self) -> Iterator[None]:
+        """`from_pretrained` builds a model without memory, and only then reads its weights."""
+        self._counts_host = False
+        try:
+            yield
+        finally:
+            self._counts_host = True
+
+    def count_on_host(self, tensors: Iterable[Any]) -> None:
+        with private.no_torch_function():
+            for tensor in map(private.local_part, tensors):
+                if (entry := entry_of(tensor)) and not (entry.allocation or entry.on_gpu):
+                    self.open(entry, entry.size, tensor, "loading")
 
     def empty_cache(self) -> None:
         self.trace.events.append(EMPTY_CACHE)
@@ -130,9 +147,20 @@ class Ledger:
             rest = len(sites) - GUESSES_LISTED
             where = ", ".join(sites[:GUESSES_LISTED]) + (f" and {rest} more" if rest > 0 else "")
             assumptions += [f"Guessed {what}, at {where}."] if sites else []
-        trace = self.trace
-        events, stretches = list(trace.events), list(trace.stretches)
-        return Trace(events, stretches, assumptions, trace.expandable, trace.ranks_on_node)
+        # The old name wins, and the two are not merged.
+        names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+        options = next(filter(None, map(os.environ.get, names)), "").replace(" ", "").split(",")
+        expandable = "expandable_segments:True" in options
+        assumptions += ["The allocator has expandable segments, as set here."] * expandable
+        if others := [word for word in options if word and "expandable_segments" not in word]:
+            assumptions.append(f"The allocator's setting {','.join(others)} is not modelled.")
+        return dataclasses.replace(
+            self.trace,
+            events=list(self.trace.events),
+            stretches=list(self.trace.stretches),
+            assumptions=assumptions,
+            expandable=expandable,
+        )
 
     def _name_gradients(self) -> None:
         """What backward made and did not release."""

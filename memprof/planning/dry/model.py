@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto
 from memprof.errors import InputError
 from memprof.planning.dry import private
 from memprof.planning.dry.ledger import entry_of
+from memprof.planning.dry.naming import describe
 from memprof.planning.settings import Request, Settings
 
 LONGEST_DEFAULT = 2048
@@ -157,12 +158,6 @@ def build_empty(kind: Any, config: Any, dtype: Any, attention: str | None, **opt
             if entry := entry_of(weight):
                 entry.guessed = True  # a real run loads them
     return model
-
-
-def describe(model: Any) -> str:
-    count = sum(getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters())
-    scale, unit = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if count >= pair[0])  # fmt: skip
-    return f"{type(model).__name__}, {count / (scale or 1):.3g}{unit} parameters"
 
 
 def _folder_of(name: str) -> str:

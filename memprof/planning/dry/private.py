@@ -67,8 +67,24 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def parse_to(*args: Any, **kwargs: Any) -> Any:
-    return torch._C._nn._parse_to(*args, **kwargs)
+def default_device() -> torch.device | None:
+    """`torch.get_default_device` may itself make a tensor."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((m.device for m in reversed(modes) if type(m).__name__ == "DeviceContext"), None)
+
+
+def freeze_factory_list() -> None:
+    """`with torch.device(...)` knows factories by identity, so it must meet them unwrapped."""
+    (find("torch.utils._device", "_device_constructors") or list)()
+
+
+parse_to = need("torch", "_C._nn._parse_to")
+
+
+def translate_default_device(translate: Callable[[Any], Any]) -> None:
+    kind = need("torch.utils._device", "DeviceContext")
+    construct = kind.__init__
+    kind.__init__ = lambda context, device: construct(context, translate(device))
 
 
 # Dispatch
@@ -78,6 +94,11 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled in a dry run, and the wrapper is slow
+
+
+def load_compiler() -> None:
+    """Optimizers import it sooner or later, and it checks torch's functions as it loads."""
+    find("torch._dynamo", "config")
 
 
 def unseen() -> contextlib.AbstractContextManager[Any]:
@@ -124,6 +145,14 @@ def below_autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 # Training
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def wrap_backward(wrap: Callable[[Any], Any]) -> None:
+    torch.autograd._engine_run_backward = wrap(need("torch.autograd", "_engine_run_backward"))
 
 
 def treat_cpu_as_having_foreach_kernels() -> None:

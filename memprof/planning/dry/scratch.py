@@ -6,7 +6,7 @@ from memprof.allocator.blocks import round_up
 from memprof.planning.cards import Card
 from memprof.planning.dry.ledger import Entry
 from memprof.planning.dry.mode import Call, DryRun
-from memprof.torch_private import in_backward
+from memprof.planning.dry.private import in_backward
 from memprof.units import KIB, MIB
 
 _WORKSPACE, _HOPPER_WORKSPACE = 2 * 4096 * KIB + 8 * 16 * KIB, 32 * MIB

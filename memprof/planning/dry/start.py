@@ -19,6 +19,7 @@ _libraries = []  # registrations end when their library is collected
 
 def start(card: Card, as_cuda: bool = True) -> DryRun:
     """Without `as_cuda`, operators are chosen as on a CPU, where a real run can check the plan."""
+    private.load_compiler()
     run = DryRun(Ledger())
     torch.set_num_threads(1)
     if as_cuda:
@@ -29,6 +30,7 @@ def start(card: Card, as_cuda: bool = True) -> DryRun:
             autocast.follow_cuda_lists(library)
         scratch.add_scratch(run, card)
     run.tensors.follow_storage_calls()
+    private.freeze_factory_list()
     for name in ("tensor", "as_tensor", "asarray"):
         setattr(torch, name, _placing(getattr(torch, name)))
     torch.Tensor.new_tensor = _new_tensor
@@ -54,7 +56,7 @@ def _placing(make: Callable[..., Any]) -> Callable[..., Any]:
     def made(*args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
         if device is None and args and not torch.is_tensor(args[0]):
-            device = torch.get_default_device()
+            device = private.default_device()
         if not is_gpu(device):
             return make(*args, **kwargs)
         learns = kwargs.pop("requires_grad", False)

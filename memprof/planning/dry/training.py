@@ -1,6 +1,7 @@
 """Two optimizer steps and an evaluation, in the order and with the lifetimes of Trainer's loop."""
 
 import contextlib
+import warnings
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ EVAL_BATCHES = 2
 
 def dry_run(request: Request, model: Model, settings: Settings) -> Trace:
     model.check(settings)
+    warnings.simplefilter("ignore")
     ledger = start(request.card, request.as_cuda).ledger
     ledger.trace.ranks_on_node = min(settings.gpus, GPUS_ON_A_NODE)
     for text in model.assumptions:
@@ -43,7 +45,7 @@ def _choose_engine(request: Request, model: Model, s: Settings, ledger: Ledger) 
         if not s.deepspeed:
             ledger.assume('DeepSpeed\'s bucket sizes are those that Trainer gives for "auto".')
         config = deepspeed_config.for_dry_run(request.deepspeed, s, model.width)
-        return engines.Zero(s, ledger, config)
+        return engines.Zero(s, ledger, config, request.card)
     if s.strategy == "fsdp":
         ledger.assume("FSDP is version 2, with one unit for each layer.")
         return engines.FullySharded(s, ledger)
@@ -52,15 +54,14 @@ def _choose_engine(request: Request, model: Model, s: Settings, ledger: Ledger) 
 
 def _set_up(engine: engines.Plain, model: Model, settings: Settings, ledger: Ledger) -> Batches:
     batches = Batches(model, settings.seq_len, ledger, engine.input_dtype)
-    ledger.counts_host = not settings.quantize  # it is read one tensor at a time
-    with engine.loading():
+    with ledger.ignoring_host(), engine.loading():
         network = model.build(engine.weight_dtype, settings.attention)
-    if settings.quantize:
-        largest = max(weight.nbytes for weight in network.parameters())
+    if settings.quantize:  # it is read one tensor at a time
+        ledger.take(max(weight.nbytes for weight in network.parameters()), "loading", on_gpu=False)
         load_in_4bit(network, ledger, engine.half or torch.float32)
-        ledger.counts_host = True
-        ledger.take(largest, "loading", on_gpu=False)
-    _follow_trainer(network)
+    ledger.count_on_host(network.parameters())
+    ledger.trace.loaded_at = len(ledger.trace.events)
+    _follow_trainer(network, ledger)
     if settings.checkpointing:
         enable = getattr(network, "activation_checkpointing_enable", None)
         (enable or network.gradient_checkpointing_enable)()
@@ -71,11 +72,17 @@ def _set_up(engine: engines.Plain, model: Model, settings: Settings, ledger: Led
     return batches
 
 
-def _follow_trainer(network: Any) -> None:
+def _follow_trainer(network: Any, ledger: Ledger) -> None:
     from transformers import TrainingArguments
 
     if hasattr(TrainingArguments, "use_cache"):
         network.config.use_cache = TrainingArguments.use_cache
+        if getattr(text := getattr(network.config, "text_config", None), "use_cache", False):
+            text.use_cache = False  # type: ignore[union-attr]
+            ledger.assume(
+                "The key-value cache is off. Trainer does not reach this model's: "
+                "set config.text_config.use_cache = False."
+            )
     for config in {
         id(c): c for m in network.modules() if (c := getattr(m, "config", None))
     }.values():
