@@ -142,7 +142,7 @@ class Profile:
 
     def _hint_if_habit(self) -> None:
         active = self._profiler
-        if active is None or active.users > 1 or active.journal.rows > 1:
+        if active is None or active.users > 1 or active.journal.rows != 1:
             return
         _Habit.repeats = _Habit.repeats + 1 if _Habit.place == self._place else 1
         _Habit.place = self._place

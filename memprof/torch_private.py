@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -51,9 +52,23 @@ def saved_by(node: Any) -> Iterator[Any]:
         except RuntimeError:  # freed by backward
             continue
         for item in saved if isinstance(saved, tuple) else (saved,):
-            with contextlib.suppress(AttributeError, RuntimeError):
-                yield item.data
-                yield item.unpack_hook
+            yield from contents_of_saved(item)
+
+
+def is_saved_tensor(kind: type) -> bool:
+    return kind is _find("_C._autograd.SavedTensor")
+
+
+def contents_of_saved(saved: Any) -> Iterator[Any]:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        yield saved.data
+        yield saved.unpack_hook
+
+
+def profiler_sees_python() -> bool:
+    """Whether `torch.profiler` is recording every Python call, as with `with_stack=True`."""
+    is_on = _find("autograd._profiler_enabled")
+    return sys.getprofile() is not None and is_on is not None and is_on()
 
 
 # Tensors and modules

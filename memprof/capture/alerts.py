@@ -1,7 +1,7 @@
 """Says each finding once, while there is still time. The final report may withdraw it."""
 
+from memprof.budget import Budget
 from memprof.capture.journal import Journal
-from memprof.capture.suspicion import Budget
 from memprof.messages import warn
 from memprof.units import MIB
 

@@ -1,5 +1,8 @@
 """An object's attributes, read without running its properties, `__getattr__` or `__hash__`."""
 
+import functools
+import gc
+import itertools
 import types
 import weakref
 from typing import Any
@@ -23,6 +26,13 @@ def _layout(kind: type) -> tuple[Any, int | None, tuple[int, ...]]:
         watcher = weakref.ref(kind, lambda _: _layouts.pop(key, None))
         _layouts[key] = (watcher, next(with_dict, None), with_slots)
     return _layouts[key]
+
+
+def all_instances(base: type) -> list[Any]:
+    """Every object of this class that the collector knows, found without a Python call for each."""
+    everything = gc.get_objects()
+    is_subclass = functools.partial(type.__subclasscheck__, base)
+    return list(itertools.compress(everything, map(is_subclass, map(type, everything))))
 
 
 def instance_dict(value: Any) -> dict[Any, Any]:

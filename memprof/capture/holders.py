@@ -1,5 +1,6 @@
 """A census of who holds tensors: a walk from the program's variables to every storage."""
 
+import enum
 import re
 import sys
 import time
@@ -30,11 +31,13 @@ _OPAQUE = (
     types.WrapperDescriptorType,
     types.MethodDescriptorType,
     property,
+    enum.Enum,
+    re.Pattern,
     str,
     int,
     float,
 )
-_SKIP, _TENSOR, _CLASS, _OBJECT = range(4)
+_SKIP, _TENSOR, _CLASS, _FUNCTION, _OBJECT = range(5)
 
 
 class Key(NamedTuple):
@@ -104,11 +107,15 @@ class _Walk:
         self._alive: list[Any] = []  # so that no id in `seen` is reused
         self._kinds: dict[int, int] = {}
         self._graphs: list[tuple[int, Any, _Path, str]] = []
+        self._into_library_classes = False
+        self._moves = 0
         self._deadline = time.thread_time() + SECONDS_ALLOWED
 
     def follow(self, starts: Iterable[roots.Root], into_library_classes: bool = False) -> None:
-        queue = deque((value, (scope, name, None, 0)) for scope, name, value in starts)
-        self._drain(queue, into_library_classes)
+        self._into_library_classes = into_library_classes
+        named = ((value, (scope, name, None, 0)) for scope, name, value in starts)
+        self._drain(deque(item for item in named if self._claim(item[0])))
+        self._into_library_classes = False
 
     def follow_graphs(self) -> None:
         """Oldest first, so that a chain goes to the variable that carries it between steps."""
@@ -127,32 +134,39 @@ class _Walk:
                 kept = [*torch_private.saved_by(node), *instance_dict(node).values()]
                 if tensors.writes_gradient(node):
                     kept.append(node.variable)
-                self._drain(deque((item, path) for item in kept), via_graph=True)
+                self._drain(
+                    deque((item, path) for item in kept if self._claim(item)), via_graph=True
+                )
 
-    def _drain(
-        self, queue: deque[Any], into_library_classes: bool = False, via_graph: bool = False
-    ) -> None:
-        seen, kinds = self.seen, self._kinds
+    def _claim(self, value: Any) -> bool:
+        """True, once, for an object that may lead to tensors."""
+        kind = self._kinds.get(id(type(value)))
+        if kind is None:
+            kind = self._kinds[id(type(value))] = _kind_of(type(value))
+        if kind == _SKIP or id(value) in self.seen:
+            return False
+        if kind == _FUNCTION and not _may_hold_state(value):
+            return False
+        if kind == _CLASS and not (self._into_library_classes or _is_users_class(value)):
+            return False
+        self.seen.add(id(value))
+        self._alive.append(value)
+        return True
+
+    def _drain(self, queue: deque[Any], via_graph: bool = False) -> None:
         while queue and self._has_time():
             value, path = queue.popleft()
-            kind = kinds.get(id(type(value)))
-            if kind is None:
-                kind = kinds[id(type(value))] = _kind_of(type(value))
-            if kind == _SKIP or id(value) in seen:
-                continue
-            if kind == _CLASS and not (into_library_classes or _is_users_class(value)):
-                continue
-            seen.add(id(value))
-            self._alive.append(value)
             try:
-                edges = self._count(value, path, via_graph) if kind == _TENSOR else edges_of(value)
+                is_tensor = self._kinds[id(type(value))] == _TENSOR
+                edges = self._count(value, path, via_graph) if is_tensor else edges_of(value)
             except (RuntimeError, ReferenceError, TypeError, AttributeError, ValueError):
                 continue  # changed by another thread, or not what its type promises
             last: tuple[Any, ...] = ()
             for text, child, mark in edges:
-                if not last or last[0] is not text or last[1] != mark:
-                    last = (text, mark, path if via_graph else _extended(path, text, mark))
-                queue.append((child, last[2]))
+                if self._claim(child):
+                    if not last or last[0] is not text or last[1] != mark:
+                        last = (text, mark, path if via_graph else _extended(path, text, mark))
+                    queue.append((child, last[2]))
 
     def _count(self, tensor: Any, path: _Path, via_graph: bool) -> list[tuple[str, Any, Mark]]:
         for storage in tensors.storages_of(tensor):
@@ -190,7 +204,8 @@ class _Walk:
         return holders[key]
 
     def _has_time(self) -> bool:
-        if self.complete and not len(self._alive) % 256 and time.thread_time() > self._deadline:
+        self._moves += 1
+        if self.complete and not self._moves % 256 and time.thread_time() > self._deadline:
             self.complete = False
         return self.complete
 
@@ -200,9 +215,17 @@ def _kind_of(kind: type) -> int:
         return _TENSOR
     if issubclass(kind, type):
         return _CLASS
+    if kind is types.FunctionType:
+        return _FUNCTION
     module = class_vars(kind).get("__module__")
     is_ours = type(module) is str and module.startswith("memprof.")
     return _SKIP if is_ours or kind is type(None) or issubclass(kind, _OPAQUE) else _OBJECT
+
+
+def _may_hold_state(function: types.FunctionType) -> bool:
+    """Most do not, and libraries have a hundred thousand of them."""
+    has_defaults = function.__defaults__ or function.__kwdefaults__
+    return bool(function.__closure__ or has_defaults or function.__dict__)
 
 
 def _is_users_class(kind: type) -> bool:

@@ -59,34 +59,35 @@ class Hooks:
         self._patches.undo()
 
     def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        run, sampler = self._guard.run, self._sampler
+        hooks, run, sampler = self, self._guard.run, self._sampler
 
+        # torch.profiler finds the module by reading `self` from this function's variables.
         @never_compiled
-        def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self._passing or self._guard.stopped:
-                return original(module, *args, **kwargs)
-            if self._thread not in (None, threading.get_ident()):
-                return original(module, *args, **kwargs)
-            outermost, wants_end, sampled, output = self._inside is None, False, False, None
+        def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or hooks._passing or hooks._guard.stopped:
+                return original(self, *args, **kwargs)
+            if hooks._thread not in (None, threading.get_ident()):
+                return original(self, *args, **kwargs)
+            outermost, wants_end, sampled, output = hooks._inside is None, False, False, None
             try:
                 if outermost:
-                    self._inside = threading.get_ident()
-                    wants_end = run(self._pass_begins, module, args, kwargs) or False
-                if not self._passing:
-                    sampled = run(sampler.module_begins, module, outermost) or False
-                output = original(module, *args, **kwargs)
+                    hooks._inside = threading.get_ident()
+                    wants_end = run(hooks._pass_begins, self, args, kwargs) or False
+                if not hooks._passing:
+                    sampled = run(sampler.module_begins, self, outermost) or False
+                output = original(self, *args, **kwargs)
                 return output
             except Exception as error:
                 if outermost:
-                    run(self._on_error, error)
+                    run(hooks._on_error, error)
                 raise
             finally:
                 if outermost:
-                    self._inside, self._passing = None, self._in_backward
+                    hooks._inside, hooks._passing = None, hooks._in_backward
                 if sampled:
                     run(sampler.module_ends, output)
                 if wants_end:
-                    run(self._machine.pass_ends)
+                    run(hooks._machine.pass_ends)
 
         return __call__
 

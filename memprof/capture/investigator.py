@@ -9,6 +9,8 @@ import gc
 import time
 from collections.abc import Iterator
 
+from memprof import torch_private
+from memprof.budget import Budget
 from memprof.capture.alerts import Alerts
 from memprof.capture.cycles import find_cycle
 from memprof.capture.holders import Census, take_census
@@ -18,7 +20,7 @@ from memprof.capture.meter import PEAK, Meter, Stretch
 from memprof.capture.models import Models
 from memprof.capture.passes import Passes
 from memprof.capture.stacks import current_stack, ranked_sites
-from memprof.capture.suspicion import WINDOW, Budget, Trend
+from memprof.capture.suspicion import WINDOW, Trend
 from memprof.capture.watchlist import UNREACHED, Blocks, Watchlist
 from memprof.recording.schema import Cycle, Holder, Look, Site
 from memprof.units import KIB, MIB
@@ -113,7 +115,8 @@ class Investigator:
             self.phase_changed("eval")
         for index, piled in passes.piled.items():
             least = max(self._device(index).training_peak / 4, 4 * passes.piled_at_look, 64 * KIB)
-            if piled > least and passes.batches > 2 and self._eval_looks < MOST_EVAL_LOOKS:
+            is_due = piled > least and passes.batches > 2 and self._eval_looks < MOST_EVAL_LOOKS
+            if is_due and self._can_look():
                 self._eval_looks += 1
                 passes.piled_at_look = piled
                 with self.budget.charged(), _collector_paused():
@@ -159,6 +162,8 @@ class Investigator:
         return self._has_moved and row > FIRST_LOOKS[-1] and row >= 1.5 * self._look_row
 
     def _can_look(self) -> bool:
+        if torch_private.profiler_sees_python():
+            return False  # a look would flood the user's trace
         return any(self._meter.latest[index].requested >= 0 for index in self._meter.sources)
 
     def _look(self, row: int) -> None:

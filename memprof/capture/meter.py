@@ -1,6 +1,5 @@
 """Reads every device in use, and cuts time into stretches with their own peaks."""
 
-import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from memprof import torch_private
 from memprof.capture import tensors
+from memprof.capture.attributes import all_instances
 from memprof.capture.journal import Journal
 from memprof.recording.schema import UNKNOWN, Device
 from memprof.sources.cpu import CensusSource, CpuSource
@@ -150,7 +150,7 @@ class Meter:
         self._cpu = CpuSource.start(self._host_limit) or CensusSource(
             self._census, self._host_limit
         )
-        self.adopt(filter(tensors.is_tensor, gc.get_objects()))
+        self.adopt(all_instances(torch.Tensor))
         self._add(self._cpu)
 
     def _stop_cpu(self) -> None:

@@ -90,6 +90,8 @@ def edges_of(value: Any) -> Iterable[Edge]:
         info = value.cache_info()
         mark = info.currsize / info.maxsize if info.maxsize else "lru_cache"
         return [(".<cache>", item, mark) for item in gc.get_referents(value)]
+    if torch_private.is_saved_tensor(kind):
+        return [("", item, None) for item in torch_private.contents_of_saved(value)]
     if issubclass(kind, np.ndarray):
         return [("", np.ndarray.base.__get__(value), "numpy")]
     return _object_edges(value, kind)

@@ -36,16 +36,12 @@ def is_users(file: str) -> bool:
         return True
     if file == "<string>":
         return sys.argv[:1] == ["-c"]
-    if not file.endswith((".py", ".ipynb")) and not os.path.isfile(file):
-        return False  # frozen, generated or C++
+    if _INSTALLED.search(file) or file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) or is_own(file):
+        return False
+    if "torchinductor_" in file or not (file.endswith((".py", ".ipynb")) or os.path.isfile(file)):
+        return False  # generated, frozen or C++
     packages = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
-    libraries = tuple(os.path.dirname(package) + os.sep for package in packages if package)
-    return not (
-        is_own(file)
-        or _INSTALLED.search(file)
-        or "torchinductor_" in file
-        or file.startswith((_STANDARD_LIBRARY, _SCRIPTS, *libraries))
-    )
+    return not file.startswith(tuple(os.path.dirname(p) + os.sep for p in packages if p))
 
 
 def current_stack() -> Stack:

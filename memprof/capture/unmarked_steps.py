@@ -3,7 +3,6 @@
 That is inference, an update written by hand, or an optimizer inside `torch.compile`.
 """
 
-import gc
 import weakref
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from memprof import torch_private
 from memprof.capture import tensors
-from memprof.capture.attributes import instance_dict
+from memprof.capture.attributes import all_instances, instance_dict
 from memprof.capture.models import Models, parameters_of
 
 
@@ -62,9 +61,8 @@ class UnmarkedSteps:
         ours.add(id(weight))
         return [
             found
-            for found in gc.get_objects()
-            if issubclass(type(found), torch.optim.Optimizer)
-            and any(
+            for found in all_instances(torch.optim.Optimizer)
+            if any(
                 id(p) in ours
                 for group in instance_dict(found).get("param_groups", ())
                 for p in group.get("params", ())

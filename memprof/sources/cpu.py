@@ -1,19 +1,17 @@
 """CPU tensor bytes: exact through the C counter, or by census where it is missing."""
 
 import importlib
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from memprof.budget import Budget
 from memprof.recording.schema import UNKNOWN
 from memprof.sources.source import Reading, Stack
 
 _SELF_TEST_BYTES = 4099
-_CENSUS_FREE_SECONDS = 3.0
-_CENSUS_SHARE = 0.03
 
 
 class CpuSource:
@@ -92,8 +90,7 @@ class CensusSource:
     def __init__(self, census: Callable[[], tuple[int, int]], capacity: int | None) -> None:
         self.capacity = capacity
         self._census = census
-        self._started = time.perf_counter()
-        self._spent = 0.0
+        self._budget = Budget()
 
     def read(self) -> Reading:
         return self._NOTHING
@@ -101,11 +98,10 @@ class CensusSource:
     cut = read
 
     def count(self) -> Reading:
-        now = time.perf_counter()
-        if self._spent > _CENSUS_FREE_SECONDS + _CENSUS_SHARE * (now - self._started):
+        if not self._budget.is_left:
             return self._NOTHING
-        size, blocks = self._census()
-        self._spent += time.perf_counter() - now
+        with self._budget.charged():
+            size, blocks = self._census()
         return self._NOTHING._replace(allocated=size, requested=size, blocks=blocks)
 
     def trace(self, on: bool) -> None:

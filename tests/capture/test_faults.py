@@ -16,7 +16,7 @@ import torch
 from loops import batch, mlp, recording_in, rows_of, train
 
 import memprof
-from memprof.recording import writer
+from memprof.recording import schema, writer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -223,9 +223,17 @@ def test_threads_that_train_at_once_all_finish(tmp_path):
 
 
 def test_beside_torch_profiler(tmp_path, steps):
-    with torch.profiler.profile(profile_memory=True, with_stack=True) as theirs:
+    with torch.profiler.profile(profile_memory=True) as theirs:
         assert leak_is_named(memprof.profile(tmp_path), steps)
     assert any(event.cpu_memory_usage for event in theirs.key_averages())
+
+
+def test_looks_wait_until_torch_profiler_has_stopped_recording_python(tmp_path, steps):
+    with memprof.profile(tmp_path):
+        with torch.profiler.profile(with_stack=True):
+            steps(3)
+        steps(1)
+    assert [look.step for look in recording_in(tmp_path).all(schema.Look)] == [4]
 
 
 def test_under_a_tracer_that_reads_every_frames_locals(tmp_path, steps):
