@@ -187,7 +187,7 @@ def _adopt(trainer: Any) -> None:
         trainer.__class__ = _subclasses[id(base)] = subclass
 
 
-def _profiled(base: type) -> type:
+def _profiled(base: Any) -> type:
     wrappers = {
         "train": _entry_point(base, "train", phase=None),
         "evaluate": _entry_point(base, "evaluate", phase="eval"),
@@ -200,14 +200,14 @@ def _profiled(base: type) -> type:
 
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
         """Pickle finds classes by name, and the name is the base's."""
-        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg,arg-type]
+        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
         if arguments == (type(self),):
             make, arguments = object.__new__, (base,)
         return make, arguments, *rest
 
     about = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     extras = {"_memprof_base": base, "__reduce_ex__": __reduce_ex__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), {**wrappers, **about, **extras})  # type: ignore[misc]
+    return type(base)(base.__name__, (base,), {**wrappers, **about, **extras})
 
 
 def _entry_point(base: type, name: str, phase: str | None) -> Method:
