@@ -32,8 +32,9 @@ def settle(recording: Recording) -> Recording:
 
 
 def _went_on_after(failure: Failure, recording: Recording) -> bool:
-    """Unwinding leads to `other`, or stays where it was. Any other phase is a new attempt."""
-    return recording.slot is not None and recording.slot.phase not in (failure.phase, "other")
+    """Unwinding stays in the phase or leaves it for none. Any other is a new attempt."""
+    unwinding = (failure.phase, "other", "setup")
+    return recording.slot is not None and recording.slot.phase not in unwinding
 
 
 def lost_peer(recording: Recording) -> bool:

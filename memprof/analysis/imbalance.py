@@ -48,7 +48,7 @@ def find_imbalance(
     measured = [d for d in devices if d.rank in alike and d.peak_allocated]
     if any(device.name != "cpu" for device in measured):
         measured = [device for device in measured if device.name != "cpu"]
-    peaks = {id(d): _peak(d, by_rank[d.rank], others) for d in measured}
+    peaks = {id(device): device.peak_allocated or 0 for device in measured}
     highest = max(peaks.values(), default=0)
     used = [d for d in measured if peaks[id(d)] > IN_USE * highest]
     if len(used) < 2:
@@ -66,6 +66,8 @@ def find_imbalance(
     if ratio < (UNEVEN_WHEN_FULL if is_full else UNEVEN):
         return
     typical = round(mean(peaks[id(device)] for device in rest))
+    if 2 * _leaked(fullest, others) > peak - typical:
+        return  # the leak has a finding and a cure of its own
     phase = fullest.peak_phase
     cause, why = _cause(fullest, rest, phase, peak - typical)
     across_ranks = len({device.rank for device in used}) > 1
@@ -88,15 +90,14 @@ def find_imbalance(
     )
 
 
-def _peak(device: DeviceSummary, recording: Recording, findings: list[Finding]) -> int:
-    """Less what leaked, which has a finding and a cure of its own."""
-    leaked = sum(
+def _leaked(device: DeviceSummary, findings: list[Finding]) -> int:
+    return sum(
         finding.bytes or 0
         for finding in findings
         if finding.kind in _GROWTH_KINDS
+        and finding.severity != "note"
         and (finding.rank, finding.device) == (device.rank, device.name)
     )
-    return max((device.peak_allocated or 0) - leaked, 0)
 
 
 def _failure_on(device: DeviceSummary, recording: Recording) -> Failure | None:

@@ -69,8 +69,11 @@ def growth_behind(
     causes = [
         finding
         for finding in others
-        if (finding.kind in _GROWTH_KINDS and finding.device == device)
-        or (finding.kind == "host_leak" and device == "cpu")
+        if finding.severity != "note"
+        and (
+            (finding.kind in _GROWTH_KINDS and finding.device == device)
+            or (finding.kind == "host_leak" and device == "cpu")
+        )
     ]
     if causes and sum(finding.bytes or 0 for finding in causes) >= least:
         main = max(causes, key=lambda finding: finding.bytes or 0)
@@ -105,7 +108,7 @@ def _unattributed_growth(series: DeviceSeries, least: int) -> Growth | None:
 
 def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Finding:
     figures = figures_of(failure)
-    cause, step = cause_of(figures), failing_step(failure.step, failure.phase)
+    cause, step = _cause(figures), failing_step(failure.step, failure.phase)
     growth = None
     if cause in ("capacity", "host_oom", "unknown"):
         growth = growth_behind(recording, failure.device_name, others, _shortfall(figures))
@@ -155,7 +158,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
 def _survived(failures: list[Failure], recording: Recording) -> Finding:
     last = failures[-1]
     figures, step = figures_of(last), failing_step(last.step, last.phase)
-    cause = cause_of(figures)
+    cause = _cause(figures)
     errors = count_of(len(failures), "out-of-memory error")
     summary = f"The program caught {errors}{', the last' * (len(failures) > 1)}"
     summary += during(last.phase, step)
@@ -180,6 +183,14 @@ def _survived(failures: list[Failure], recording: Recording) -> Finding:
         sites=last.sites,
         _details=[("module", last.module)] if last.module else [],
     )
+
+
+def _cause(figures: Figures) -> str:
+    if figures.requested is not None or figures.backend == "cpu":
+        return cause_of(figures)
+    # cuBLAS and NCCL do not say how much they wanted, but the recording says who held the device.
+    cause = cause_of(dataclasses.replace(figures, requested=1))
+    return cause if cause in ("capacity", "other_process") else "unknown"
 
 
 def _shortfall(figures: Figures) -> int:

@@ -125,7 +125,7 @@ class Autopsy:
         partial = path.with_suffix(".partial")
         try:
             with partial.open("wb") as file:
-                pickle.dump(snapshot, file)
+                pickle.dump(snapshot, file, protocol=4)  # the viewer reads no later one
             os.replace(partial, path)
         except OSError:
             with contextlib.suppress(OSError):

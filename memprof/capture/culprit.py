@@ -74,8 +74,8 @@ def _candidates(
 ) -> Iterator[tuple[str, list[int], Any]]:
     """Shapes that the failing line could have asked for, the likeliest first."""
     nearby = [found for frame in reversed(frames) for found in _tensors_in(frame, names)]
-    # Outer frames have the names that the user knows; torch's call everything `input`.
-    nearby.sort(key=lambda found: found[0] == "input")
+    # Inner frames flatten a tensor and call it `input`; outer ones have the name that users know.
+    nearby.sort(key=lambda found: (found[0] == "input", -len(found[1])))
     running = _running_modules(frames)
     width = instance_dict(running[-1]).get("out_features") if running else None
     if type(width) is int:

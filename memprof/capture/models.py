@@ -132,7 +132,9 @@ class Models:
                     found = tensors.tensors_in(entry, "")
                     state.count(state.optimizer_state, (tensor for _, tensor in found))
             if search:
-                state.trainable = _local_bytes(filter(tensors.requires_grad, weights))
+                # A reference model may require gradients and never get any. ZeRO's are in buffers.
+                learning = {id(p): p for p in optimized if tensors.requires_grad(p)}
+                state.trainable = _local_bytes([] if masters else learning.values())
                 state.to_come = _moments_to_come(optimizers, masters)
         return state
 
