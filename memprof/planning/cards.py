@@ -115,7 +115,7 @@ def _card_of_size(text: str) -> Card:
         raise InputError(
             f"a GPU of {format_size(size)} cannot hold the CUDA context: give a size such as 24GB"
         )
-    return Card(f"{format_size(size)} GPU", size, named=False)
+    return Card(f"GPU of {format_size(size)}", size, named=False)
 
 
 def _key(name: str) -> str:

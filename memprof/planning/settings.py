@@ -168,8 +168,10 @@ def objection(settings: Settings, card: Card) -> str | None:
         return "--offload needs an engine that offloads: use --strategy zero2, zero3 or fsdp"
     if s.quantize and s.strategy in ("fsdp", "zero3"):
         return f"4-bit weights under {s.strategy} are not modelled: use --strategy ddp or zero2"
-    if uses_bnb and (s.strategy == "fsdp" or s.offload):
-        other = "--offload" if s.offload else "--strategy fsdp"
+    if (uses_bnb and s.offload) or (
+        s.strategy == "fsdp" and (uses_bnb or s.optimizer == "adafactor")
+    ):
+        other = "--strategy fsdp" if s.strategy == "fsdp" else "--offload"
         return f"{s.optimizer} does not work with {other}: use --optimizer adamw_torch_fused"
     for package, reason in packages_needed(settings).items():
         if importlib.util.find_spec(package) is None:

@@ -87,6 +87,7 @@ class Search:
 
     def _combine(self, combinations: list[list[Change]]) -> bool:
         """Offers those that are enough, the first without its needless parts; else the best."""
+        combinations = [self._without_idle(changes) for changes in combinations]
         outcomes = self._outcomes([self._after(changes) for changes in combinations])
         tried = [(c, o) for c, o in zip(combinations, outcomes, strict=True) if o is not None]
         good = [changes for changes, outcome in tried if self._is_enough(outcome)]
@@ -97,12 +98,15 @@ class Search:
             self._offer({_names(best): self._after(best)})
         return any(self._offer({_names(changes): self._after(changes) for changes in good}))
 
+    def _without_idle(self, changes: list[Change]) -> list[Change]:
+        """Mixed precision, say, adds nothing to 16-bit weights."""
+        whole = self._after(changes)
+        return [c for c in changes if self._after([o for o in changes if o is not c]) != whole]
+
     def _without_needless(self, changes: list[Change]) -> list[Change]:
         for change in [change for change in changes if change in self._gentle][::-1]:
             rest = [other for other in changes if other is not change]
-            if self._after(rest) == self._after(changes):
-                changes = rest
-            elif (outcome := self._outcome(self._after(rest))) and outcome.verdict == "fits":
+            if (outcome := self._outcome(self._after(rest))) and outcome.verdict == "fits":
                 changes = rest
         return changes
 

@@ -40,7 +40,7 @@ def main(job: int, pipe: int) -> None:
         messages.flush()
 
     try:
-        answer = (_plan_script if request.script else _plan_model)(request, send, ways_out)
+        answer = (plan_script if request.script else plan_model)(request, send, ways_out)
         send("answer", answer)
     except InputError as error:
         send("error", str(error))
@@ -66,7 +66,7 @@ def explain_failure(error: BaseException) -> str:
     )
 
 
-def _plan_script(request: Request, send: Send, ways_out: bool) -> NoReturn:
+def plan_script(request: Request, send: Send, ways_out: bool) -> NoReturn:
     from memprof.planning.dry.script import dry_run
 
     def deliver(trace: Trace, subject: str) -> NoReturn:
@@ -75,13 +75,18 @@ def _plan_script(request: Request, send: Send, ways_out: bool) -> NoReturn:
         send("verdict", answer)
         if ways_out:
             add_allocator_option(answer)
+            if answer.outcome.verdict != "fits":
+                answer.untried.append(
+                    "other settings, since a script is run only once: plan it again with other "
+                    "arguments, or search a transformers model's with `memprof plan MODEL`"
+                )
         send("answer", answer)
         os._exit(0)
 
     dry_run(request, deliver)
 
 
-def _plan_model(request: Request, send: Send, ways_out: bool) -> Answer:
+def plan_model(request: Request, send: Send, ways_out: bool) -> Answer:
     send("progress", "reading the model's config")
     from memprof.planning.dry.model import Model
     from memprof.planning.dry.training import dry_run

@@ -89,6 +89,7 @@ def _way_table(answer: Answer) -> RenderableType:
     table.add_column("change", justify="right", no_wrap=True)
     table.add_column("with", overflow="fold")
     for way in words.ways(answer):
-        change = Text.assemble(plain(way.change), plain(f" ({way.description})", "dim"))
+        remark = "" if way.change == f"--{way.description}" else f" ({way.description})"
+        change = Text.assemble(plain(way.change), plain(remark, "dim"))
         table.add_row(plain(way.verdict, STYLES[way.tone]), way.reserved, way.saving, change)
     return indented(table)

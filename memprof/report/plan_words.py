@@ -28,6 +28,8 @@ def headline(answer: Answer) -> Headline:
     request, prediction = outcome.request, outcome.prediction
     gpus, capacity = outcome.settings.gpus, format_size(request.card.capacity)
     cards = f"{gpus} x {request.card.name}" if gpus > 1 else f"one {request.card.name}"
+    if gpus > 1 and not request.card.named:
+        cards = f"{gpus} GPUs of {capacity}"
     title = {"fits": "Fits", "tight": "Tight on", "too_big": "Does not fit"}[outcome.verdict]
     each = " on each GPU" if gpus > 1 else ""
     detail = (

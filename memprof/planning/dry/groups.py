@@ -21,6 +21,7 @@ def announce_ranks(ranks: int) -> None:
 def join(ranks: int) -> None:
     private.join_fake_group(ranks)
     private.place_fsdp_on(GPU)
+    torch.cpu.current_device = lambda: str(GPU)  # where FSDP 1 computes
     kind = torch.nn.parallel.DistributedDataParallel
     construct, register = kind.__init__, kind.register_comm_hook
 

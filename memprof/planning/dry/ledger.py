@@ -17,9 +17,7 @@ SITE_FROM = 64 * KIB
 GUESSES_LISTED = 8
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_ENGINES = tuple(
-    os.path.join("", *parts, "") for parts in (("distributed", "fsdp"), ("deepspeed", "runtime"))
-)
+_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "deepspeed")
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "eval": "activations"}
 
 
@@ -137,7 +135,9 @@ class Ledger:
             self.trace.assumptions.append(text)
 
     def guess(self, what: str) -> None:
-        self._guesses.setdefault(what, {})[_caller()[0]] = None
+        site, by_engine = _caller()
+        if not by_engine:  # an engine's overflow checks change no size
+            self._guesses.setdefault(what, {})[site] = None
 
     def finish(self) -> Trace:
         """A copy, since storages go on dying."""
@@ -173,14 +173,16 @@ class Ledger:
 
 
 def _caller() -> tuple[str, bool]:
-    """The nearest line outside torch and memprof, and whether a sharding engine is at work."""
+    """The nearest line outside torch and memprof, and whether it is an engine's own work."""
     frame: Any = sys._getframe(2)
-    by_engine = False
+    by_engine = in_model = False
     while frame is not None:
-        file = frame.f_code.co_filename
-        by_engine = by_engine or _ENGINES[0] in file or _ENGINES[1] in file
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        in_model = in_model or module.startswith("torch.nn.modules")
+        by_engine = by_engine or (not in_model and module.startswith(_ENGINES))
+        if module.endswith(("planning.worker", "dry.training")):
+            break
         if not file.startswith((_TORCH, _OWN, "<frozen")):
-            outermost = frame.f_globals.get("__name__", "").startswith("multiprocessing")
-            return "" if outermost else f"{os.path.basename(file)}:{frame.f_lineno}", by_engine
+            return f"{os.path.basename(file)}:{frame.f_lineno}", by_engine
         frame = frame.f_back
     return "", by_engine

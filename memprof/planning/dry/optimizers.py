@@ -29,23 +29,27 @@ def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
 
     import bitsandbytes
 
-    kind = "Lion" if "lion" in name else "AdamW"
+    page_to_host(bitsandbytes, ledger)
+    kind = "Paged" * name.startswith("paged") + ("Lion" if "lion" in name else "AdamW")
     optimizer = getattr(bitsandbytes.optim, kind + name.rpartition("_")[2])(groups)
     if name.endswith("8bit"):
         manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding):  # Trainer keeps their state in 32 bits
                 manager.register_module_override(module, "weight", {"optim_bits": 32})
-    if name.startswith("paged"):
-        page_to_host(optimizer, ledger)
     return optimizer
 
 
-def page_to_host(optimizer: Any, ledger: Ledger) -> None:
-    def get_state_buffer(weight: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        device = HOST if weight.numel() >= PAGED_FROM else None
-        return torch.zeros_like(weight, dtype=dtype, device=device)
+def page_to_host(bitsandbytes: Any, ledger: Ledger) -> None:
+    """Paged state is CUDA managed memory, which the allocator does not see."""
 
-    optimizer.is_paged = False
-    optimizer.get_state_buffer = get_state_buffer
-    ledger.assume("Paged optimizer state is counted on the host, where it goes when the GPU fills.")
+    def get_state_buffer(optimizer: Any, weight: Any, dtype: Any = torch.float32) -> Any:
+        if not optimizer.is_paged or weight.numel() < PAGED_FROM:
+            return torch.zeros_like(weight, dtype=dtype)
+        ledger.assume("Paged optimizer state counts on the host, where it goes when the GPU fills.")
+        state = torch.zeros_like(weight, dtype=dtype, device=HOST)
+        state.is_paged = True
+        return state
+
+    kind = bitsandbytes.optim.optimizer.Optimizer8bit
+    kind.get_state_buffer, kind.prefetch_state = get_state_buffer, lambda *args: None

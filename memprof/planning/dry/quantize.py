@@ -16,8 +16,13 @@ def load_in_4bit(model: Any, ledger: Ledger, compute_dtype: Any, **options: Any)
     options = {"quant_type": "nf4", "compress_statistics": True, **options}
     head = model.get_output_embeddings() or list(model.children())[-1]
     kept = set(head.modules())
+    kept_names = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    if any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters()):
+        ledger.assume("The experts are not linear layers, so bitsandbytes leaves them unquantized.")
     for name, layer in list(model.named_modules()):
         if type(layer) not in (torch.nn.Linear, Conv1D) or layer in kept:
+            continue
+        if kept_names.intersection(name.split(".")):
             continue
         weight = layer.weight.data.t() if isinstance(layer, Conv1D) else layer.weight.data
         rows, columns = weight.shape

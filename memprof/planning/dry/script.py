@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -58,7 +59,7 @@ def dry_run(request: Request, deliver: Callable[[Trace, str], NoReturn]) -> NoRe
                 f"{program.target} put nothing on the GPU: move the model and its batches "
                 'there, as in `.to("cuda")`'
             )
-        deliver(trace, ": ".join(filter(None, [program.target, watcher.subject])))
+        deliver(trace, ": ".join(filter(None, [os.path.basename(program.target), watcher.subject])))
 
     cuda_module.answer_for(request.card, gpus, ledger)
     watcher = Watcher(ledger, devices.map_cuda_devices(), stop)
@@ -159,7 +160,9 @@ def _load_on_the_host() -> None:
 
 def _note_what_is_not_modelled(ledger: Ledger) -> None:
     def uncompiled(model: Any = None, **options: Any) -> Any:
-        ledger.assume("torch.compile is off; compiled code usually needs less.")
+        by_a_library = "-packages" in sys._getframe(1).f_code.co_filename  # as it is imported
+        if isinstance(model, torch.nn.Module) or not by_a_library:
+            ledger.assume("torch.compile is off; compiled code usually needs less.")
         return (lambda function: function) if model is None else model
 
     torch.compile = uncompiled

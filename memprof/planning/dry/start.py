@@ -22,6 +22,10 @@ def start(card: Card, as_cuda: bool = True) -> DryRun:
     private.load_compiler()
     run = DryRun(Ledger())
     torch.set_num_threads(1)
+    if not card.named:
+        run.ledger.assume(
+            "The card is like an A100, with bf16 and flash attention: name it if not."
+        )
     if as_cuda:
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
         with warnings.catch_warnings():

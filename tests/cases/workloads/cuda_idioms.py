@@ -85,7 +85,8 @@ for step, (images, targets) in enumerate(loader):
         model.eval()
         with torch.inference_mode():
             right = sum(
-                (model(x.cuda()).argmax(-1).cpu() == y).sum().item() for x, y in DataLoader(data, 512)
+                (model(x.cuda()).argmax(-1).cpu() == y).sum().item()
+                for x, y in DataLoader(data, 512)
             )
     torch.save(model.state_dict(), "last.tmp")
     os.replace("last.tmp", "last.pt")

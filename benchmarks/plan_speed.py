@@ -1,0 +1,72 @@
+"""How long a 7B plan takes, and how much RAM a 70B plan needs. Exits with 1 if a target is missed.
+
+CPU time is summed over the command and its workers, so it holds on a busy machine too.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from memprof.units import GIB, format_size
+
+LLAMA_7B = Path(__file__).resolve().parent.parent / "tests" / "cases" / "models" / "llama-7b"
+TO_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+VERDICT_SECONDS, WAYS_OUT_SECONDS, RAM = 20, 60, 2 * GIB
+
+
+class Plan:
+    """One `memprof plan` with Trainer's defaults, which neither model fits."""
+
+    def __init__(self, model: Path) -> None:
+        self.cpu = 0.0
+        self.ram = 0
+        command = [sys.executable, "-m", "memprof", "plan", str(model), "--gpu", "A100-80GB"]
+        started = time.monotonic()
+        with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            sampler = threading.Thread(target=self._sample, args=(process,))
+            sampler.start()
+            assert b"Does not fit" in process.stdout.readline()
+            self.verdict = time.monotonic() - started, self.cpu
+            assert b"ways out" in process.stdout.read()
+            self.ways_out = time.monotonic() - started, self.cpu
+        sampler.join()
+
+    def _sample(self, process: psutil.Process) -> None:
+        while process.is_running():
+            with contextlib.suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                self.cpu = max(self.cpu, sum(sum(p.cpu_times()[:4]) for p in family))
+                # RSS counts the pages that a fork shares once for each process: an upper bound.
+                self.ram = max(self.ram, sum(p.memory_info().rss for p in family))
+            time.sleep(0.1)
+
+
+def main() -> int:
+    small = Plan(LLAMA_7B)
+    for name, (wall, cpu) in (("verdict", small.verdict), ("ways out", small.ways_out)):
+        print(f"7B {name}: {wall:.1f} s, {cpu:.1f} s of CPU", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        config = json.loads((LLAMA_7B / "config.json").read_text()) | TO_70B
+        Path(folder, "config.json").write_text(json.dumps(config))
+        large = Plan(Path(folder))
+    wall, cpu = large.ways_out
+    print(f"70B, with ways out: {format_size(large.ram)} of RAM, {wall:.0f} s, {cpu:.0f} s of CPU")
+    in_time = min(small.verdict) < VERDICT_SECONDS and min(small.ways_out) < WAYS_OUT_SECONDS
+    return 0 if in_time and large.ram < RAM else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
