@@ -176,7 +176,7 @@ class StandIn:
                 self.devices[0].malloc(self._workspace)
 
     def _show_to_memprof(self):
-        real_key, real_name, real_rss = tensors.key_of, tensors.device_name, Host.rss
+        real_key, real_name = tensors.key_of, tensors.device_name
 
         def key_of(storage):
             key = real_key(storage)
@@ -189,13 +189,17 @@ class StandIn:
                 storages = tensors.storages_of(tensor)
             return key_of(storages[0])[0] if storages else real_name(tensor)
 
-        def rss(host):
-            with self.current():
-                return max(real_rss(host) - sum(d.model.requested for d in self.devices), 0)
+        def without_devices(real_rss):
+            def rss(host):
+                with self.current():
+                    return max(real_rss(host) - sum(d.model.requested for d in self.devices), 0)
+
+            return rss
 
         self._patch(tensors, "key_of", key_of)
         self._patch(tensors, "device_name", device_name)
-        self._patch(Host, "rss", rss)
+        self._patch(Host, "rss", without_devices(Host.rss))
+        self._patch(Host, "private_rss", without_devices(Host.private_rss))
         # As memprof's own, these files are never taken for the user's code.
         self._patch(memprof, "__path__", [*memprof.__path__, HERE])
         stacks.is_own.cache_clear()
