@@ -2,7 +2,7 @@
 
     python tests/fuzz/fuzz_readers.py {log,snapshot,recording} COPY_OF_SAMPLES -max_total_time=180
 
-Once the cause of a crash is fixed, add its input to tests/fuzz/found/READER/.
+Once the cause of a crash is fixed, make its input a test beside this file.
 """
 
 import contextlib
