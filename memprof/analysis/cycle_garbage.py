@@ -17,7 +17,7 @@ WARNING_SHARE = 0.25  # of the training peak
 
 def has_garbage(recording: Recording, series: DeviceSeries) -> bool:
     freed = series.gc_freed[WARM_UP_STEPS:]
-    recurring = np.count_nonzero(freed > max(freed.max(initial=0) / 8, KIB))
+    recurring = int(np.count_nonzero(freed > max(freed.max(initial=0) / 8, KIB)))
     return recurring >= LEAST_COLLECTIONS or bool(recording.all(Cycle, series.device.index))
 
 

@@ -147,7 +147,7 @@ def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:
         return _Rhythm(1, max(last - steps + 1, first), max(steps, 1), 4)
     lower_edge = np.minimum.accumulate(signal[first : last + 1][::-1])[::-1]
     lasting = np.flatnonzero(np.diff(lower_edge)) + 1
-    events = max(min(len(lasting), int(amounts[-1] - amounts[0])), np.count_nonzero(increments))
+    events = max(min(len(lasting), int(amounts[-1] - amounts[0])), int((increments > 0).sum()))
     last_rise = int(rows[1:][increments > 0][-1])
     if events > 0.8 * (last - first):
         return _Rhythm(1, first + 1, last - first, 8)
@@ -155,7 +155,7 @@ def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:
     if len(lasting) == events > 3:  # the total shows each rise, so the longest pause is known
         patience = min(patience, 2.5 * np.diff(lasting).max())
     onset = first + (int(jumps[0]) if len(jumps) else 1)
-    return _Rhythm(None, onset, int(events), math.ceil(patience) + 2)
+    return _Rhythm(None, onset, events, math.ceil(patience) + 2)
 
 
 def _in_proportion(increments: Ints, counts: Ints) -> bool:

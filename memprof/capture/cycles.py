@@ -65,7 +65,8 @@ def _best_names_first(found: dict[int, Any]) -> list[Any]:
 
 
 def _loop_from(start: Any, among: dict[int, Any]) -> str | None:
-    queue, seen = deque([(start, label_of(start))]), set()
+    queue = deque([(start, label_of(start))])
+    seen: set[int] = set()
     while queue and len(seen) < MOST_OBJECTS:
         value, path = queue.popleft()
         for text, child, _ in edges_of(value):

@@ -11,14 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from memprof import torch_private
-from memprof.capture.attributes import instance_dict
 from memprof.capture.guard import Guard
 from memprof.capture.phases import PhaseMachine
 from memprof.capture.sampling import Sampler
@@ -42,7 +41,8 @@ class Hooks:
         # Not thread-local: CUDA's backward and DataParallel's replicas run on other threads.
         self._inside: int | None = None  # the thread that is in a model call or in backward
         self._passing = False  # inside, with nothing to learn from nested calls
-        self._in_backward = False
+        self._in_backward = self._nested = False
+        self._filled_state = (0, 0)
         self._thread: int | None = None  # the one that trains
         self._stepping: tuple[int, int] | None = None  # an optimizer's id, and its state's size
 
@@ -64,7 +64,7 @@ class Hooks:
         # torch.profiler finds the module by reading `self` from this function's variables.
         @never_compiled
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or hooks._passing or hooks._guard.stopped:
+            if is_dynamo_compiling() or hooks._passing or hooks._guard.stopped or is_compiling():
                 return original(self, *args, **kwargs)
             if hooks._thread not in (None, threading.get_ident()):
                 return original(self, *args, **kwargs)
@@ -140,20 +140,26 @@ class Hooks:
 
     def _optimizer_begins(self, optimizer: Any) -> None:
         # A step that raised never told us that it ended, so ask the stack.
-        if self._stepping is not None and _steps_in_progress() > 1:
-            return
-        self._stepping = (id(optimizer), _state_size(optimizer))
-        self._machine.optimizer_begins(optimizer, has_state=self._stepping[1] > 0)
+        self._nested = self._stepping is not None and _steps_in_progress() > 1
+        if not self._nested:
+            self._stepping = (id(optimizer), self._state_size(optimizer))
+            self._machine.optimizer_begins(optimizer, has_state=self._stepping[1] > 0)
 
     def _optimizer_ends(self, optimizer: Any) -> None:
-        if self._stepping is None or self._stepping[0] != id(optimizer) or _steps_in_progress() > 1:
+        if self._stepping is None or self._stepping[0] != id(optimizer):
             return
-        size_before, self._stepping = self._stepping[1], None
-        self._machine.optimizer_ends(created_state=_state_size(optimizer) > size_before)
+        if not self._nested or _steps_in_progress() == 1:
+            size_before, self._stepping = self._stepping[1], None
+            self._machine.optimizer_ends(created_state=self._state_size(optimizer) > size_before)
 
-
-def _state_size(optimizer: Any) -> int:
-    return sum(map(bool, instance_dict(optimizer).get("state", {}).values()))
+    def _state_size(self, optimizer: Any) -> int:
+        """The number of parameters that have state. An entry can be there and still be empty."""
+        state = getattr(optimizer, "state", {})
+        if self._filled_state == (id(state), len(state)):
+            return len(state)
+        size = sum(map(bool, state.values()))
+        self._filled_state = (id(state), size)
+        return size
 
 
 def _steps_in_progress() -> int:

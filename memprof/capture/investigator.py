@@ -16,7 +16,7 @@ from memprof.capture.cycles import find_cycle
 from memprof.capture.holders import Census, take_census
 from memprof.capture.journal import Journal
 from memprof.capture.landmarks import Landmarks
-from memprof.capture.meter import PEAK, Meter, Stretch
+from memprof.capture.meter import PEAK, Meter
 from memprof.capture.models import Models
 from memprof.capture.passes import Passes
 from memprof.capture.stacks import current_stack, ranked_sites
@@ -73,7 +73,7 @@ class Investigator:
     def phase_changed(self, phase: str) -> None:
         self._landmarks.add(current_stack(), phase)
 
-    def step_ended(self, totals: dict[str, Stretch], rss: int, freed: dict[int, int]) -> None:
+    def step_ended(self, peaks: dict[int, int], rss: int, freed: dict[int, int]) -> None:
         row, is_urgent = self._journal.rows, False
         for index, source in self._meter.sources.items():
             device, now = self._device(index), self._meter.latest[index]
@@ -84,7 +84,7 @@ class Investigator:
             is_urgent |= row > 2 and now.requested - device.floor_at_look > (
                 (source.capacity or float("inf")) / 50
             )
-            peak = max((s[index][PEAK] for s in totals.values() if index in s), default=0)
+            peak = peaks.get(index, 0)
             self.alerts.step_ended(peak, device.training_peak, now.retries, rss)
             device.training_peak = max(device.training_peak, peak)
             self._follow_up(device, now.requested, freed[index], row)
@@ -199,8 +199,10 @@ class Investigator:
 
     def _wants_tracing(self, row: int) -> bool:
         wanting = [device for device in self._devices.values() if device.watchlist.wants_lines(row)]
+        if not wanting and row >= self._trace_until:
+            return False
         if self.budget.is_left:
-            return bool(wanting) or row < self._trace_until
+            return True
         return any(device.floor.expects_rise(row) for device in wanting)
 
     def _trace(self, on: bool) -> None:

@@ -9,7 +9,7 @@ from memprof import torch_private
 from memprof.capture import tensors
 from memprof.capture.attributes import all_instances
 from memprof.capture.journal import Journal
-from memprof.recording.schema import UNKNOWN, Device
+from memprof.recording.schema import Device
 from memprof.sources.cpu import CensusSource, CpuSource
 from memprof.sources.cuda import CudaDevices
 from memprof.sources.source import Reading, Source
@@ -34,6 +34,15 @@ def extend(earlier: Stretch, later: Stretch) -> None:
             )
 
 
+def highest_by_device(totals: dict[str, Stretch]) -> dict[int, int]:
+    """Where peaks are unknown, the end of a phase is the highest point seen."""
+    highest: dict[int, int] = {}
+    for stretch in totals.values():
+        for device, values in stretch.items():
+            highest[device] = max(highest.get(device, 0), values[PEAK], values[END])
+    return highest
+
+
 class Meter:
     def __init__(
         self, journal: Journal, host_limit: int, census: Callable[[], tuple[int, int]]
@@ -46,7 +55,7 @@ class Meter:
         self._cuda = CudaDevices()
         self._cpu: CpuSource | CensusSource | None = None
         self._declared: set[int] = set()
-        self._tracing = False
+        self._tracing = self._inputs_bypass_counter = False
         self._unmeasured = "unknown"
         self.find_gpus()
         # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
@@ -77,14 +86,21 @@ class Meter:
         elif "cpu" in kinds and self._cpu is None and (not has_gpu or not self._journal.rows):
             self._start_cpu()
 
-    def adopt(self, found: Iterable[Any]) -> None:
-        """Count these tensors if they are on the CPU and the counter has missed them."""
+    def adopt_inputs(self, inputs: list[tuple[str, Any]]) -> None:
+        """Batches from workers or NumPy bypass the counter. If the first do not, none will."""
+        if self._inputs_bypass_counter or self._journal.rows < 4:
+            self._inputs_bypass_counter |= self.adopt(tensor for _, tensor in inputs)
+
+    def adopt(self, found: Iterable[Any]) -> bool:
+        """Count those of these tensors that the CPU counter has missed. True if there were any."""
+        was_missed = False
         if isinstance(self._cpu, CpuSource):
             with torch_private.no_torch_function():
                 for tensor in found:
                     for storage in tensors.storages_of(tensor):
                         if storage.device.type == "cpu":
-                            self._cpu.adopt(storage)
+                            was_missed |= self._cpu.adopt(storage)
+        return was_missed
 
     def cut(self, ends_step: bool = False) -> Stretch:
         if not self.sources or self._journal.rows < 2:
@@ -94,15 +110,10 @@ class Meter:
             now = source.cut()
             if type(source) is CensusSource and (ends_step or self._journal.rows < 2):
                 now = source.count()
+            allocated, reserved, requested, peak, peak_reserved, _, _, _ = now
             before = self.latest[index].requested
-            net = 0 if UNKNOWN in (before, now.requested) else now.requested - before
-            stretch[index] = [
-                now.peak_allocated,
-                now.allocated,
-                now.peak_reserved,
-                now.reserved,
-                net,
-            ]
+            net = requested - before if before >= 0 <= requested else 0
+            stretch[index] = [peak, allocated, peak_reserved, reserved, net]
             self.latest[index] = now
         return stretch
 
@@ -156,5 +167,6 @@ class Meter:
     def _stop_cpu(self) -> None:
         if self._cpu is not None:
             self.sources = {i: s for i, s in self.sources.items() if s is not self._cpu}
+            self.latest = {i: now for i, now in self.latest.items() if i in self.sources}
             self._cpu.close()
             self._cpu = None

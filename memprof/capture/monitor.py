@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, cast
 
 from memprof.capture.guard import Guard
@@ -12,6 +12,7 @@ from memprof.capture.launch_info import place_in_process_group
 from memprof.recording.schema import DriverSample, HostSample, Identity, Slot
 from memprof.sources.host import Host
 from memprof.sources.nvml import Nvml
+from memprof.sources.source import Reading
 from memprof.units import GIB, MIB
 
 if TYPE_CHECKING:  # these import torch, and the heartbeat starts before the program does
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # these import torch, and the heartbeat starts before the pro
     from memprof.sources.cuda import CudaSource
 
 BEAT_SECONDS = 0.5
+FIGURES_FRESH_SECONDS = 0.1
 DRIVER_SECONDS = 5.0
 FASTEST_BEAT_SECONDS = 0.05
 _FASTEST_GROWTH = 8 * GIB  # a second, when a node's ranks all load a model
@@ -62,10 +64,18 @@ class Monitor:
             if self._nvml is not None:
                 self._nvml.close()
 
-    def show(self, phase: str, allocated: int | None = None, reserved: int | None = None) -> None:
-        slot = self._slot
-        slot.time, slot.step, slot.phase = time.time(), self._journal.step, phase
-        slot.allocated, slot.reserved = allocated, reserved
+    def show(self, phase: str) -> None:
+        slot, now = self._slot, time.time()
+        slot.step, slot.phase = self._journal.step, phase
+        if 0 <= now - slot.time < FIGURES_FRESH_SECONDS and self._journal.rows >= 2:
+            # In so short a step each write counts, and `other` is mostly over at once. If it
+            # lasts, the next beat writes it.
+            if phase != "other":
+                self._journal.writer.set_phase(slot.step, phase)
+            return
+        slot.time = now
+        if self.meter is not None:
+            self._show_fullest(self.meter.latest.values())
         self._journal.writer.set_slot(slot)
         if not self._knows_rank and self._journal.rows < 2:
             self.look_up_rank()
@@ -99,14 +109,13 @@ class Monitor:
 
     def _beat(self) -> None:
         self._sample()
-        self._read_fullest_device()
+        if self.meter is not None:  # a phase can last minutes, and a kill can come at any point
+            self._show_fullest(self.meter.read().values())
         self.look_up_rank()
         self._slot.time = time.time()
         self._journal.writer.set_slot(self._slot)
 
-    def _read_fullest_device(self) -> None:
-        """A phase can last minutes, and the process can be killed at any point in it."""
-        readings = self.meter.read().values() if self.meter is not None else ()
+    def _show_fullest(self, readings: Iterable[Reading]) -> None:
         fullest = max(readings, default=None)
         if fullest is not None and fullest.allocated >= 0:
             self._slot.allocated = fullest.allocated

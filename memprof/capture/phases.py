@@ -19,8 +19,8 @@ BETWEEN_STEPS = ("setup", "eval", "log", "save")  # written at once, since no st
 
 
 class Listener(Protocol):
-    rows: int
-
+    @property
+    def rows(self) -> int: ...
     def phase_changed(self, phase: str) -> None: ...
     def step_began(self) -> None: ...
     def pass_began(self, passes: Passes, module: Any, inputs: Inputs, elements: int) -> None: ...
@@ -70,7 +70,7 @@ class PhaseMachine:
         if learns:
             mode = Mode.TRAIN if training else Mode.EVAL_WITH_GRADIENTS
         inputs = tensors.inputs_of(args, kwargs)
-        self._meter.adopt(tensor for _, tensor in inputs)
+        self._meter.adopt_inputs(inputs)
 
         continues = _decodes_next_token(inputs, kwargs)
         if not continues and self._ends_unmarked_step(learns, model):
@@ -238,8 +238,10 @@ class PhaseMachine:
     def _add(self, phase: str, stretch: Stretch) -> None:
         if phase in BETWEEN_STEPS:
             self._listener.between_steps({phase: stretch})
+        elif phase in self._totals:
+            extend(self._totals[phase], stretch)
         else:
-            extend(self._totals.setdefault(phase, {}), stretch)
+            self._totals[phase] = stretch
 
     def _unnamed_phase(self) -> str:
         if self._passes is not None:

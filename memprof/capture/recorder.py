@@ -13,7 +13,7 @@ from memprof.capture.guard import Guard
 from memprof.capture.hooks import Hooks
 from memprof.capture.investigator import Investigator
 from memprof.capture.journal import Journal
-from memprof.capture.meter import END, END_RESERVED, PEAK, Meter, Stretch
+from memprof.capture.meter import END, END_RESERVED, PEAK, Meter, Stretch, highest_by_device
 from memprof.capture.models import Models
 from memprof.capture.monitor import Monitor
 from memprof.capture.passes import Mode, Passes
@@ -30,6 +30,8 @@ MOST_SAMPLES = 8
 LARGE_BATCH = 1.3  # times the largest so far
 EVALUATIONS_IN_FULL = 8
 DEVICE_SEARCH_SECONDS = 1.0
+# Reading RSS is the dearest part of a very short step.
+RSS_EVERY_STEP_UNTIL, RSS_SECONDS = 256, 0.1
 
 
 class Recorder:
@@ -58,8 +60,10 @@ class Recorder:
         self._garbage = GarbageWatch(self.meter)
         self._hooks = Hooks(self.machine, self.sampler, self.guard, on_error)
         self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
-        self._searched_at = 0.0
-        self._elements = self._most_elements = self._largest_in_step = 0
+        self._searched_at = self._rss_read_at = 0.0
+        self._rss = 0
+        self._last_peaks: dict[int, int] = {}
+        self._elements = self._most_elements = self._largest_in_step = self._input_elements = 0
         self._inputs: schema.Shapes = {}
         self._input_stack: Stack = ()
         self._batch_peak, self._batch_is_large = 0, False
@@ -103,13 +107,7 @@ class Recorder:
     # The phase machine's listener
 
     def phase_changed(self, phase: str) -> None:
-        readings = [self.meter.latest[device] for device in self.meter.sources]
-        fullest = max(readings, default=None)
-        if fullest is None or fullest.allocated < 0:
-            self._monitor.show(phase)
-        else:
-            reserved = fullest.reserved if fullest.reserved >= 0 else None
-            self._monitor.show(phase, fullest.allocated, reserved)
+        self._monitor.show(phase)
         if self.sampler.active and phase.startswith("optimizer"):
             self.composer.sample_before_update()
         if phase == "backward" and self._batch_is_large:
@@ -131,7 +129,9 @@ class Recorder:
             if self.sampler.in_first_micro_batches:
                 self.composer.sample_before_pass()
         if elements > self._largest_in_step:
-            self._largest_in_step, self._inputs = elements, tensors.shapes_of(inputs)
+            self._largest_in_step = elements
+            if elements != self._input_elements:
+                self._input_elements, self._inputs = elements, tensors.shapes_of(inputs)
         if self.rows >= SAMPLED_STEPS and elements > LARGE_BATCH * self._most_elements:
             self._batch_is_large = True
             self.looking.run(self.investigator.large_batch_begins)
@@ -159,19 +159,26 @@ class Recorder:
     def step_ended(self, totals: Totals, number: int | None) -> None:
         journal = self._journal
         journal.step = journal.step + 1 if number is None else number
-        rss = self._host.private_rss()
+        now = time.monotonic()
+        if self.rows < RSS_EVERY_STEP_UNTIL or now - self._rss_read_at > RSS_SECONDS:
+            self._rss, self._rss_read_at = self._host.private_rss(), now
+        rss = self._rss
         freed = {device: self._garbage.take(device) for device in self.meter.sources}
         self._rows.step(totals, rss, freed, self._elements)
         journal.rows += 1
-        self._note_peaks(totals)
-        self.composer.step_ended(totals, self.sampler.gradients_at_peak)
-        self._write_batch_if_notable(totals)
+        if self.machine.step_owners:
+            self._note_peaks(totals)
+        peaks = highest_by_device(totals)
+        if peaks != self._last_peaks or self._batch_sites:
+            self._last_peaks = peaks
+            self.composer.step_ended(totals, self.sampler.gradients_at_peak)
+            self._write_batch_if_notable(totals)
         self._elements = self._largest_in_step = 0
         self._end_sample(created_state="optimizer_init" in totals)
-        if time.monotonic() - self._searched_at > DEVICE_SEARCH_SECONDS:
-            self._searched_at = time.monotonic()
+        if now - self._searched_at > DEVICE_SEARCH_SECONDS:
+            self._searched_at = now
             self.meter.find_gpus()
-        self.looking.run(self.investigator.step_ended, totals, rss, freed)
+        self.looking.run(self.investigator.step_ended, peaks, rss, freed)
 
     def passes_were_not_steps(self) -> None:
         self._journal.event(schema.NotSteps())
@@ -181,6 +188,7 @@ class Recorder:
         self.investigator = Investigator(self._journal, self.meter, self.models)
         self._steps_to_sample, self._samples = SAMPLED_STEPS + 1, 0
         self._batch_peak = self._most_elements = 0
+        self._last_peaks = {}
 
     # Events
 

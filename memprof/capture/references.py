@@ -33,6 +33,7 @@ _BOUND = re.compile(
     r"|(buffer|memory|queue|bank|cache|window|pool|history)_?(size|capacity|limit))"
 )
 _OPTIMIZED = 0x1  # inspect.CO_OPTIMIZED
+_traceback_of = vars(BaseException)["__traceback__"].__get__
 _LruCache = type(functools.lru_cache(len))
 _EMPTIABLE = (dict, set, OrderedDict)
 _CONTAINERS = (list, tuple, deque, set, frozenset)
@@ -106,7 +107,7 @@ def _object_edges(value: Any, kind: type) -> list[Edge]:
         if issubclass(kind, base):
             return [*_item_edges(value, base), *edges]
     if issubclass(kind, BaseException):
-        edges.append((".__traceback__", BaseException.__traceback__.__get__(value), "traceback"))
+        edges.append((".__traceback__", _traceback_of(value), "traceback"))
     if issubclass(kind, (BaseException, functools.partial)) or not attributes:
         # Written in C: only the collector knows what it holds.
         edges += [("", item, None) for item in gc.get_referents(value) if item is not kind]

@@ -45,7 +45,7 @@ def is_users(file: str) -> bool:
 
 
 def current_stack() -> Stack:
-    frames = []
+    frames: list[Frame] = []
     frame = sys._getframe().f_back
     while frame is not None:
         code = frame.f_code

@@ -107,7 +107,7 @@ def writes_gradient(node: Any) -> bool:
 
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    found = []
+    found: list[tuple[str, Any]] = []
     for at, value in enumerate(args):
         found += tensors_in(value, f"input {at}" if at else "input")
     for name, value in kwargs.items():

@@ -28,13 +28,19 @@ def encode_header(header: Header) -> bytes:
     return _line(vars(header))
 
 
+def encode_slot_start(step: int, phase: str) -> bytes:
+    """The part that changes at every phase boundary. Its width is fixed, so it is written alone."""
+    return b'{"type":"now","step":%-16d,"phase":%-64s' % (step, _short_string(phase))
+
+
 def encode_slot(slot: Slot) -> bytes:
-    """A line of exactly SLOT_BYTES. Written by hand, since it is made at every phase boundary."""
-    text = f'{{"type":"now","time":{slot.time:.3f},"step":{slot.step}'
+    """A line of exactly SLOT_BYTES."""
+    text = f',"time":{slot.time:.3f}'
     for key in ("rss", "host_used", "allocated", "reserved"):
         if (value := getattr(slot, key)) is not None:
             text += f',"{key}":{value}'
-    return f'{text},"phase":{_short_string(slot.phase)}}}'.encode().ljust(SLOT_BYTES - 1) + b"\n"
+    line = encode_slot_start(slot.step, slot.phase) + text.encode() + b"}"
+    return line.ljust(SLOT_BYTES - 1) + b"\n"
 
 
 def decode(cls: type[T], data: Any) -> T:
@@ -46,10 +52,10 @@ def decode(cls: type[T], data: Any) -> T:
 
 
 @functools.lru_cache(maxsize=256)
-def _short_string(text: str) -> str:
+def _short_string(text: str) -> bytes:
     while len(quoted := json.dumps(text)) > 64:
         text = text[: min(len(text) - 1, 62)]
-    return quoted
+    return quoted.encode()
 
 
 def _line(data: dict[str, Any]) -> bytes:

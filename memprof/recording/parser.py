@@ -108,10 +108,17 @@ class Parser:
             devices=[columns.series(self._phase_names) for columns in everything],
             events=list(self._events),
             settings=dict(self._settings),
-            slot=self.slot,
+            slot=self._current_slot(),
             end=self._end,
             damaged_lines=self._damaged,
         )
+
+    def _current_slot(self) -> schema.Slot | None:
+        """Short steps do not write `other` to the slot, but a later step's row implies it."""
+        steps = [c.steps[-_STEP_WIDTH] for c in self._columns.values() if c.steps]
+        if self.slot is None or not steps or steps[0] != self.slot.step + 1:
+            return self.slot
+        return dataclasses.replace(self.slot, step=steps[0], phase="other")
 
     def _add_row(self, record: list[int]) -> None:
         row = array("q", record)

@@ -9,18 +9,19 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from memprof.recording.codec import encode_header, encode_slot
+from memprof.recording.codec import encode_header, encode_slot, encode_slot_start
 from memprof.recording.schema import SUFFIX, Header, Slot
 
 SLOW_WRITE_SECONDS = 0.002
 SLOW_WRITES_TOLERATED = 3
 BACKLOG_BYTES = 16 * 2**20
 CLOSE_TIMEOUT_SECONDS = 30.0
+_HAS_PWRITE = hasattr(os, "pwrite")
 
 
 def _write_at(descriptor: int, data: bytes, offset: int) -> None:
     while data:
-        if hasattr(os, "pwrite"):
+        if _HAS_PWRITE:
             written = os.pwrite(descriptor, data, offset)
         else:
             os.lseek(descriptor, offset, os.SEEK_SET)
@@ -67,6 +68,14 @@ class Writer:
     def set_slot(self, slot: Slot) -> None:
         self._slot = encode_slot(slot)
         self._write_unless_deferred()
+
+    def set_phase(self, step: int, phase: str) -> None:
+        """Only the start of the slot, at a fraction of the cost. `set_slot` reports trouble."""
+        if not self._deferred and self._descriptor is not None:
+            try:
+                _write_at(self._descriptor, encode_slot_start(step, phase), self._slot_offset)
+            except OSError:
+                self._deferred = True
 
     def tend(self) -> None:
         """Work off the backlog, and bring back a file that was deleted."""
@@ -143,8 +152,8 @@ class Writer:
             os.close(descriptor)
             self.path.unlink()
             raise
-        self._descriptor = descriptor
-        os.close(deleted)
+        os.dup2(descriptor, deleted, inheritable=False)  # `set_phase` may be using that number
+        os.close(descriptor)
 
     def _trouble(self, cause: str) -> None:
         if not self.has_warned:

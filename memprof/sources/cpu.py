@@ -16,7 +16,7 @@ _SELF_TEST_BYTES = 4099
 
 class CpuSource:
     name = "cpu"
-    model = None
+    model: str | None = None
 
     def __init__(self, counter: Any, capacity: int | None) -> None:
         self.capacity = capacity
@@ -35,17 +35,20 @@ class CpuSource:
         counter.uninstall()
         return None
 
-    def read(self) -> Reading:
-        return self._reading(False)
+    def read(self, reset_peak: bool = False) -> Reading:
+        now, peak, blocks, allocations = self._counter.read(reset_peak)
+        return Reading._make((now, UNKNOWN, now, peak, UNKNOWN, blocks, allocations, 0))
 
     def cut(self) -> Reading:
-        return self._reading(True)
+        return self.read(True)
 
-    def adopt(self, storage: Any) -> None:
+    def adopt(self, storage: Any) -> bool:
         """Count a storage that the counter missed: older than it, mapped, shared or NumPy's."""
         address = storage.data_ptr()
-        if self._counter.adopt(address, storage.nbytes()):
-            self._adopted[address] = weakref.ref(storage, lambda _: self._disown(address))
+        if not self._counter.adopt(address, storage.nbytes()):
+            return False
+        self._adopted[address] = weakref.ref(storage, lambda _: self._disown(address))
+        return True
 
     def trace(self, on: bool) -> None:
         self._counter.trace(on)
@@ -62,10 +65,6 @@ class CpuSource:
     def close(self) -> None:
         self._adopted.clear()
         self._counter.uninstall()
-
-    def _reading(self, reset_peak: bool) -> Reading:
-        now, peak, blocks, allocations = self._counter.read(reset_peak)
-        return Reading(now, UNKNOWN, now, peak, UNKNOWN, blocks, allocations, 0)
 
     def _disown(self, address: int) -> None:
         self._adopted.pop(address, None)
@@ -84,7 +83,7 @@ class CensusSource:
     """Counts reachable tensors, as often as that stays cheap. It cannot see peaks."""
 
     name = "cpu"
-    model = None
+    model: str | None = None
     _NOTHING = Reading(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0)
 
     def __init__(self, census: Callable[[], tuple[int, int]], capacity: int | None) -> None:

@@ -57,11 +57,12 @@ class Host:
             folder, layout = self._group
             usage = _number(folder / layout.usage)
             if usage is not None:
-                stat = _table(folder / "memory.stat")
-                used = max(usage - sum(stat.get(key, 0) for key in layout.cache_keys), 0)
-                return HostReading(used, self.limit, _table(folder / layout.events).get("oom_kill"))
+                stat = _text(folder / "memory.stat")
+                used = max(usage - sum(_count(stat, key) or 0 for key in layout.cache_keys), 0)
+                kills = _count(_text(folder / layout.events), "oom_kill")
+                return HostReading(used, self.limit, kills)
         machine = psutil.virtual_memory()
-        kills = _table(self._root / "proc/vmstat").get("oom_kill")
+        kills = _count(_text(self._root / "proc/vmstat"), "oom_kill")
         return HostReading(machine.total - machine.available, machine.total, kills)
 
 
@@ -115,6 +116,7 @@ def _number(path: Path) -> int | None:
     return int(text) if text.isdigit() else None
 
 
-def _table(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}
+def _count(table: str, key: str) -> int | None:
+    """One figure from a file of `key value` lines. Parsing them all would cost a millisecond."""
+    value = f"\n{table}".partition(f"\n{key} ")[2].partition("\n")[0].strip()
+    return int(value) if value.isdigit() else None

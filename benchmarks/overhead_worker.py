@@ -1,0 +1,164 @@
+"""One side of overhead.py: trains a small GPT-2 under one tool, a step for each line of input."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+Step = Callable[[], None]
+
+
+class Size(NamedTuple):
+    layers: int
+    width: int
+    length: int
+    steps: int
+
+
+SIZES = {"10ms": Size(2, 64, 32, 1200), "200ms": Size(4, 256, 128, 80)}
+
+
+def inside(make_context: Callable[[], Any], step: Step) -> Step:
+    def wrapped() -> None:
+        with make_context():
+            step()
+
+    return wrapped
+
+
+def plain(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    yield step
+
+
+def memprof(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    import memprof
+
+    with memprof.profile():
+        yield step
+
+
+def mem_tracker(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    tracker = MemTracker()
+    tracker.track_external(model, optimizer)
+
+    def tracked() -> None:
+        step()
+        tracker.reset_mod_stats()
+
+    with tracker:
+        yield tracked
+
+
+def trainer_metrics(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    """What `skip_memory_metrics=False` runs around `train()`. It goes by its caller's name."""
+    from transformers.trainer_utils import TrainerMemoryTracker
+
+    def train() -> Iterator[Step]:
+        tracker = TrainerMemoryTracker(skip_memory_metrics=False)
+        tracker.start()
+        try:
+            yield step
+        finally:
+            tracker.stop_and_update_metrics({})
+
+    yield from train()
+
+
+def torch_profiler(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    """Collecting only: reading the events back costs more."""
+    import torch
+
+    with torch.profiler.profile(profile_memory=True):
+        yield step
+        os._exit(0)  # parsing the trace takes minutes
+
+
+def stormlog(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    if model.device.type == "cpu":
+        from stormlog.cpu_profiler import CPUMemoryTracker as Tracker
+    else:
+        from stormlog.tracker import MemoryTracker as Tracker
+    tracker = Tracker()
+    tracker.start_tracking()
+    yield step
+    tracker.stop_tracking()
+
+
+def traceml(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    """Its aggregator is another process, on loopback, whose time is not counted."""
+    import traceml_ai
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [os.path.join(os.path.dirname(sys.executable), "traceml"), "serve", "--mode=summary"]
+    command += ["--aggregator-bind-host=127.0.0.1", f"--aggregator-port={port}"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as server:
+        try:
+            traceml_ai.init(
+                aggregator_host="127.0.0.1",
+                aggregator_port=port,
+                connect_timeout_sec=60,
+                on_missing_aggregator="raise",
+            )
+            yield inside(lambda: traceml_ai.trace_step(model), step)
+        finally:
+            server.kill()
+
+
+TOOLS = {
+    "plain": plain,
+    "memprof": memprof,
+    "memprof-leak": memprof,
+    "MemTracker": mem_tracker,
+    "Trainer-metrics": trainer_metrics,
+    "torch.profiler": torch_profiler,
+    "stormlog": stormlog,
+    "traceml": traceml,
+}
+
+
+def main(tool: str, size_name: str, device: str, leak: str = "") -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # tools print
+    if device == "cpu":
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    size = SIZES[size_name]
+    shape = {"n_layer": size.layers, "n_embd": size.width, "n_head": 4, "vocab_size": 1000}
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **shape)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randint(1000, (4, size.length), device=device)
+    kept = []
+
+    def step() -> None:
+        output = model(tokens, labels=tokens)
+        output.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if leak:
+            kept.append(output.logits.detach().mean(1))
+
+    wall = 0.0
+    with contextlib.contextmanager(TOOLS[tool])(step, model, optimizer) as measured_step:
+        for _ in sys.stdin:
+            started = time.perf_counter()
+            measured_step()
+            if device != "cpu":
+                torch.cuda.synchronize()
+            wall += time.perf_counter() - started
+            print(time.process_time() if device == "cpu" else wall, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
