@@ -94,7 +94,7 @@ class Profiler:
         self._running = False
         self._failures = Failures(journal, self.host, self._phase)
         self._post_mortem = Guard("the post-mortem", self._report_error)
-        self._watches_cells = False
+        self._watches_cells = self._ran_out = False
 
     @property
     def path(self) -> Path:
@@ -142,7 +142,7 @@ class Profiler:
         spawned = spawned_by(self.path) if self.has_spawned else None
         if spawned is None:
             return [self.path]
-        return [self.path, spawned] if self.journal.rows else [spawned]
+        return [self.path, spawned] if self.journal.rows or self._ran_out else [spawned]
 
     def detach(self) -> None:
         """Undo every patch."""
@@ -204,8 +204,8 @@ class Profiler:
         end = self._post_mortem.run(self._failures.ending, error)
         if end is None:
             end = schema.End("error" if exceptions.is_failure(error) else "finished")
-        self.failed = end.status != "finished"
-        if end.status != "oom":
+        self.failed, self._ran_out = end.status != "finished", end.status == "oom"
+        if not self._ran_out:
             self._failures.remove_stale_snapshot()
         try:
             self.tell(lambda recorder: recorder.flush(self.failed))

@@ -1,5 +1,6 @@
 """Ranks that died without an error of their own: by the host's OOM killer, or for a lost peer."""
 
+import textwrap
 from collections.abc import Iterator
 
 from memprof.analysis import endings
@@ -97,7 +98,7 @@ def find_lost_peers(first: Recording, run: list[Recording]) -> Iterator[Finding]
         fix=fix,
         ranks=ranks,
         phase=endings.last_phase(bereft[0]),
-        _details=[("error", error.partition("\n")[0][:200])],
+        _details=[("error", textwrap.shorten(error, 200, placeholder=" ..."))],
     )
 
 

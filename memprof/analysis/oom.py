@@ -127,7 +127,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         ("leak", growth and growth.text),
         ("memory", _memory_text(figures)),
         ("filled by", failure.composition and _composition_text(failure.composition)),
-        ("state", oom_advice.state_text(failure, figures, recording)),
+        *oom_advice.state_rows(failure, figures, recording),
     ]
     smaller, fix = oom_advice.advise(failure, figures, cause, recording)
     if growth is not None:

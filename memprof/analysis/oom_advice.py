@@ -1,8 +1,8 @@
 """What to change after a failed allocation, where a recording knows more than the message does."""
 
-import math
+import re
 
-from memprof.explain.cause import advice, smaller_batch_helps
+from memprof.explain.cause import NEARLY_FULL, advice, smaller_batch_helps
 from memprof.explain.messages import Figures
 from memprof.recording.model import Recording
 from memprof.recording.schema import Failure
@@ -34,7 +34,7 @@ def advise(
     if cause == "host_oom" or smaller_batch_helps(cause, phase) is None:
         return (f"cannot help: {_WHY_NOT[phase]}." if phase in _WHY_NOT else None), fix
     if phase in _WHY_NOT:
-        fix = fix.partition(". ")[2] if fix.startswith("A smaller batch cannot help") else fix
+        fix = re.sub(r"A smaller batch cannot help[^.]*\. ", "", fix)  # it has a row of its own
         return f"cannot help: {_WHY_NOT[phase]}.", fix
     if phase == "eval":
         return _for_evaluation(failure, figures, recording)
@@ -47,24 +47,55 @@ def advise(
     return "can help.", fix
 
 
-def state_text(failure: Failure, figures: Figures, recording: Recording) -> str | None:
+def state_rows(failure: Failure, figures: Figures, recording: Recording) -> list[tuple[str, str]]:
     """What no batch size changes, where the optimizer had yet to create its part."""
-    filled, limit = failure.composition, _limit(figures)
-    if filled is None or not failure.state_to_come:
-        return None
-    state = _state_bytes(failure)
+    filled, limit, settings = failure.composition, _limit(figures), recording.settings
     is_creating = failure.phase == "optimizer_init"
-    if not is_creating and not (limit and state > 0.8 * limit):
-        return None
-    text = (
+    if is_creating and "zero_stage" in settings and failure.optimizer is None:
+        text = "DeepSpeed was building its flat buffers and fp32 master weights."
+        return [("state", f"{text} Gradients and the optimizer's own state come on top of those.")]
+    if filled is None or not failure.state_to_come:
+        return []
+    state = _state_bytes(failure)
+    if not is_creating and not (limit and state > NEARLY_FULL * limit):
+        return []
+    lines = [
         f"{failure.optimizer or 'Adam'} {'was creating' if is_creating else 'will create'} two "
         f"moments per parameter, {format_size(failure.state_to_come)} more. With them, weights, "
         f"gradients and optimizer state need {format_size(state)} here."
-    )
-    settings, ranks = recording.settings, recording.header.world_size
-    if limit and state > limit and (settings.get("fsdp") or settings.get("zero_stage") == 3):
-        text += f" That alone takes {math.ceil(state * ranks / limit)} such devices, not {ranks}."
-    return text
+    ]
+    if not failure.trainable:
+        return [("state", lines[0])]
+    update = 0 if failure.is_fused else failure.trainable  # foreach makes a copy of a moment
+    if limit and settings.get("fsdp"):
+        lines += _by_device_count(state, update, limit, recording.header.world_size)
+    savings = [
+        f"fused=True saves {format_size(update)} in the update" if update else None,
+        f"an 8-bit optimizer saves at least {format_size(_saved_by_8_bits(failure, recording))}",
+        f"LoRA saves nearly {format_size(3 * failure.trainable)}",
+    ]
+    text = ", ".join(filter(None, savings))
+    return [("state", "\n".join(lines)), ("savings", f"On this device, {text}.")]
+
+
+def _saved_by_8_bits(failure: Failure, recording: Recording) -> int:
+    """Moments are as wide as the weights, which have 16 bits unless more are known."""
+    moments = 2 * (failure.trainable or 0)
+    return moments * 3 // 4 if recording.settings.get("weight_dtype") == "float32" else moments // 2
+
+
+def _by_device_count(state: int, update: int, limit: int, ranks: int) -> list[str]:
+    """The same shards over more devices, up to the first count that leaves room."""
+    lines = []
+    for count in sorted({ranks + 1, ranks + 2, *(ranks * 2**power for power in range(1, 6))}):
+        each, peak = state * ranks / count, (state + update) * ranks / count
+        verdict = "too much" if peak > limit else "tight" if peak > NEARLY_FULL * limit else "fits"
+        if verdict != "too much":
+            in_update = f", {format_size(peak)} in the update" if update else ""
+            lines.append(f"Over {count} devices: {format_size(each)}{in_update}: {verdict}")
+        if verdict == "fits":
+            break
+    return lines
 
 
 def _for_evaluation(failure: Failure, figures: Figures, recording: Recording) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 
 from memprof.capture import culprit, exceptions
-from memprof.capture.attributes import class_name
+from memprof.capture.attributes import class_name, instance_dict
 from memprof.capture.failures import sizes_of
 from memprof.capture.guard import Guard
 from memprof.capture.monitor import Monitor
@@ -72,6 +72,8 @@ class Autopsy:
         optimizers = recorder.models.optimizers(recorder.rows)
         if optimizer := culprit.optimizer_of(frames) or next(reversed(optimizers), None):
             failure.optimizer = class_name(type(optimizer))
+            is_asked = instance_dict(optimizer).get("defaults", {}).get("fused") is True
+            failure.is_fused = is_asked or failure.optimizer.startswith(("Fused", "DeepSpeed"))
         passes = recorder.machine.passes
         if failure.phase != "backward":  # where a module is only being recomputed
             failure.shapes = culprit.batch_of(frames)

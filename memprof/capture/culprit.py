@@ -24,14 +24,17 @@ _TORCHS_OWN_NAMES = ("self", "args", "kwargs", "result")
 def module_of(frames: list[FrameType], models: list[Any]) -> str | None:
     """The innermost module that was running, as `model.layers.3.mlp (LlamaMLP)`."""
     running = _running_modules(frames)
-    if not running:
+    written = [m for m in running if not issubclass(type(m), torch.fx.GraphModule)]
+    if not written:
         return None
-    kind = class_name(type(running[-1]))
+    failing = instance_dict(written[-1]).get("_modules", {}).get("_orig_mod", written[-1])
+    kind = class_name(type(failing)) + (", compiled" if failing is not running[-1] else "")
     # In backward, a checkpointed block is recomputed without the model around it.
     for root in (*models, running[0]):
         for path, module in torch.nn.Module.named_modules(root):
-            if module is running[-1] and path:
-                return f"{path} ({kind})"
+            name = ".".join(part for part in path.split(".") if part != "_orig_mod")
+            if module is failing and name:
+                return f"{name} ({kind})"
     return kind
 
 
@@ -95,6 +98,9 @@ def _autocast(dtype: Any) -> Any:
 
 
 def _tensors_in(frame: FrameType, names: dict[int, str]) -> Iterator[tuple[str, list[int], Any]]:
+    file = frame.f_code.co_filename
+    if file.startswith("<eval_with_key") or "torchinductor_" in file:
+        return  # generated names tell the user nothing
     for name, value in list(frame.f_locals.items())[:_MOST_LOCALS]:
         if tensors.is_tensor(value) and name not in _TORCHS_OWN_NAMES:
             local = instance_dict(value).get("_local_tensor", value)  # a DTensor's shard

@@ -265,6 +265,7 @@ class Failure(Event):
     sites: list[Site] = field(default_factory=list)
     module: str | None = None
     optimizer: str | None = None
+    is_fused: bool = False
     tensor: str | None = None  # a tensor near the failing line that is as large as the request
     shapes: Shapes = field(default_factory=dict)
     composition: Composition | None = None

@@ -4,7 +4,7 @@ import pytest
 from written_ranks import Rank
 
 import memprof
-from memprof.recording.schema import Failure, HostSample
+from memprof.recording.schema import Composition, Failure, HostSample, Settings
 from memprof.units import GIB, MIB
 
 BROKEN_PIPE = "RuntimeError: [7] is setting up NCCL communicator, but got error: Broken pipe"
@@ -93,3 +93,35 @@ def test_the_same_oom_on_many_ranks_is_one_finding_and_a_survived_one_is_apart(t
     status, first, (fatal, survived) = verdict_on(tmp_path)
     assert (status, first, fatal.ranks, fatal.device) == ("oom", 3, [1, 2, 3], "cuda:3")
     assert (survived.severity, survived.ranks) == ("note", [0])
+
+
+def test_a_sharded_7b_model_that_fails_in_its_first_update(tmp_path):
+    shard = 6_738_415_616 * 4 // 2
+    allocated = int(46.9 * GIB)
+    created = allocated - 2 * shard
+    failure = Failure(
+        "optimizer_init",
+        "",
+        {"requested": 172 * MIB, "capacity": int(47.4 * GIB), "allocated": allocated},
+        optimizer="AdamW",
+        composition=Composition(0, "optimizer_init", shard, shard, created, 0, 0),
+        trainable=shard,
+        state_to_come=2 * shard - created,
+    )
+    settings = {"framework": "Trainer", "model": "llama", "fsdp": True, "weight_dtype": "float32"}
+    for rank in (0, 1):
+        written = Rank(tmp_path, rank).event(Settings({**settings, "bf16": True}), 1)
+        written.event(failure, 9).end(10, "oom", phase="optimizer_init")
+    (finding,) = verdict_on(tmp_path)[2]
+    details = dict(finding._details)
+    state, three, four = details["state"].split("\n")
+    assert state.endswith("need 50.2 GiB here.")
+    assert three == "Over 3 devices: 33.5 GiB, 41.8 GiB in the update: tight"
+    assert four == "Over 4 devices: 25.1 GiB, 31.4 GiB in the update: fits"
+    assert details["savings"] == (
+        "On this device, fused=True saves 12.6 GiB in the update, an 8-bit optimizer saves at "
+        "least 18.8 GiB, LoRA saves nearly 37.7 GiB."
+    )
+    assert details["what fits"] == (
+        "memprof plan llama --gpu 47.4GiB --gpus 2 --precision bf16-mixed --strategy fsdp"
+    )

@@ -100,6 +100,16 @@ def test_in_a_named_phase_and_behind_another_exception(tmp_path):
     assert (finding.phase, finding.sites[0].code) == ("sampling", "torch.empty(IMPOSSIBLE)")
 
 
+@pytest.mark.slow
+def test_in_a_compiled_model(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8)))
+    model[0] = torch.compile(model[0], backend="aot_eager", dynamic=True)
+    with pytest.raises(RuntimeError), memprof.profile(tmp_path) as prof:
+        model(torch.ones(1, 8).expand(IMPOSSIBLE, 8))
+    finding, details = failure_of(prof)
+    assert (finding.phase, details["module"]) == ("forward", "0 (Linear, compiled)")
+
+
 def test_pythons_own_memory_error(tmp_path):
     with pytest.raises(MemoryError), memprof.profile(tmp_path) as prof:
         bytearray(2**62)
