@@ -28,7 +28,7 @@ def leak_cause(track: Track, counts_up: bool) -> str:
     for trait in ("traceback", "graph", "metric", "lru_cache", "view", "weights", "hook"):
         if trait in track.traits:
             return {"lru_cache": "cache", "weights": "weight_copies"}.get(trait, trait)
-    if "keyed" in track.traits:
+    if _is_cache(track):
         return "cache"
     return "container" if counts_up else "growing_tensor"
 
@@ -59,9 +59,14 @@ def leak_fix(track: Track, counts_up: bool, device: str) -> str:
         return (
             f"Register the hook once and `remove()` it when done. {keep}, not every output.{moves}"
         )
-    if "keyed" in track.traits:
+    if _is_cache(track):
         return "Bound the dict, evicting old keys, or recompute the value instead of keeping it."
     return f"{keep}, or bound the list.{moves}"
+
+
+def _is_cache(track: Track) -> bool:
+    """With containers inside containers, it is seldom the dict that grows."""
+    return "keyed" in track.traits and track.path.count("[*]") == 1
 
 
 def graph_fix(track: Track) -> str:

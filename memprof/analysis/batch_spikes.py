@@ -1,12 +1,12 @@
 """Rare steps that need far more memory than those around them."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from memprof.analysis.capacity import is_near_capacity
 from memprof.analysis.finding import Finding
+from memprof.analysis.shapes import most_grown_input
 from memprof.recording.model import DeviceSeries, Ints, Recording
 from memprof.recording.schema import Batch
 from memprof.units import format_size
@@ -16,6 +16,7 @@ NEARBY_STEPS = 100
 SPIKE = 1.5  # times the median peak
 OUTLIER = 3.0  # times what the largest ordinary batches add
 SLIGHT = 1.15
+LARGER = 1.2
 ROUTINE = 0.03  # of the steps
 
 
@@ -36,22 +37,18 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
         return
     if 2 * np.count_nonzero(added[after][:8] > added[row] / 2) > len(added[after][:8]) > 0:
         return  # a new level
-    usual_elements = np.median(series.batch_elements[before.start : after.stop])
-    is_larger = series.batch_elements[row] > 1.2 * usual_elements
+    batches = recording.all(Batch)
+    batch = next((batch for batch in batches if batch.row == row + 1), None)
+    usual_elements = max(np.median(series.batch_elements[before.start : after.stop]), 1)
+    grown = most_grown_input(batch.shapes, batches[0].shapes) if batch else None
+    is_larger = series.batch_elements[row] > LARGER * usual_elements or bool(
+        grown and grown.times > 2
+    )
     alike = np.flatnonzero(added > (added[row] + ordinary) / 2)
     # One long example may come round once an epoch; what comes more often is by design.
     is_routine = _is_scheduled(alike) and (not is_larger or len(alike) > ROUTINE * len(series))
     matters = peak >= SPIKE * normal and not is_routine
-    batches = recording.all(Batch)
-    batch = next((batch for batch in batches if batch.row == row + 1), None)
-    shape = max(batch.shapes.values(), key=math.prod, default=[]) if batch else []
-    inputs = f" Its input was {' x '.join(map(str, shape))}" if shape else ""
-    if inputs:
-        inputs += (
-            f", {series.batch_elements[row] / usual_elements:.1f} times the usual size."
-            if is_larger and usual_elements
-            else "."
-        )
+    inputs = f" It got {grown}." if grown else ""
     others = f" {len(alike) - 1:,} other steps came close." if len(alike) > 2 else ""
     fix = (
         "Truncate, split or drop the longest examples, or batch by a budget of tokens."

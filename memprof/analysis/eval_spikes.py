@@ -8,11 +8,13 @@ import numpy as np
 
 from memprof.analysis.capacity import is_near_capacity, usable_bytes
 from memprof.analysis.finding import Finding, Severity
+from memprof.analysis.shapes import most_grown_input
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import TRAINING_PHASES, Batch, Evaluation, Forecast, Shapes
+from memprof.recording.schema import TRAINING_PHASES, Batch, Evaluation, Forecast
 from memprof.units import format_size
 
 SPIKE = 1.5
+SPIKE_WITHOUT_TRAINING = 4.0  # times one batch: keeping predictions is what predict() is for
 SLIGHT = 1.1
 NEARBY_STEPS = 50
 _EVAL_BATCH = "per_device_eval_batch_size"
@@ -39,14 +41,16 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     if peak < SLIGHT * normal:
         return
     severity: Severity = "note"
-    if peak >= SPIKE * normal or is_near_capacity(recording, series, peak):
+    threshold = SPIKE if len(series) else SPIKE_WITHOUT_TRAINING
+    if peak >= threshold * normal or is_near_capacity(recording, series, peak):
         severity = "warning"
     if recording.status == "oom" and recording.end and recording.end.phase == "eval":
         severity = "error"
     holder = evaluation.holder or next((e.holder for e in evaluations if e.holder), None)
     is_trainers = holder is None or holder.scope.endswith("_loop()")
     cause, why, fix = _explain(evaluation, peak, normal, is_trainers, recording, series)
-    if cause not in ("gradients_on", "outputs_accumulate"):
+    is_users_pile = cause in ("gradients_on", "outputs_accumulate")
+    if not is_users_pile and cause != "logits_accumulate":
         holder = None
     when = f" after step {evaluation.step:,}" if evaluation.row else ""
     compared = "the training peak" if len(series) else "what one batch needs"
@@ -63,7 +67,7 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
         step=evaluation.step,
         bytes=peak - normal,
         sites=(holder.sites if holder else []) or evaluation.sites,
-        holder=holder.path if holder else None,
+        holder=holder.path if holder and is_users_pile else None,
         _rows=(max(evaluation.row - 10, 0), evaluation.row + 10),
     )
 
@@ -113,37 +117,36 @@ def _explain_batch(
     evaluation: Evaluation, peak: int, normal: int, recording: Recording
 ) -> tuple[str, str, str]:
     first = next(iter(recording.all(Batch)), None)
-    size, length = _size_and_length(evaluation.shapes)
-    training_size, training_length = _size_and_length(first.shapes if first else {})
-    rise = peak - evaluation.start_allocated
-    fitting = max(int(size * (normal - evaluation.start_allocated) / max(rise, 1)), 1)
+    grown = most_grown_input(evaluation.shapes, first.shapes if first else {})
+    if grown is None:
+        return "batch_outputs", "within a single batch", "Evaluate in smaller batches."
+    size, training_size = max(grown.shape[0], 1), max(grown.usual[0], 1)
+    rise = max(peak - evaluation.start_allocated, 1)
+    fitting = max(int(size * (normal - evaluation.start_allocated) / rise), 1)
     fitting = 2 ** int(math.log2(fitting)) if fitting > training_size else fitting
     smaller = _smaller_batch_fix(recording.settings, size, fitting, rise)
-    if training_size and size > training_size and size / training_size >= length / training_length:
+    if smaller and size > training_size and size / training_size >= grown.times_longer:
         why = f"because its batch of {size:,} is larger than training's {training_size:,}"
-        return "larger_batch", why, smaller or ""
-    if training_size and length > training_length:
-        shape = " x ".join(map(str, max(evaluation.shapes.values(), key=math.prod)))
+        return "larger_batch", why, smaller
+    if grown.times_longer > 1:
         fix = "Truncate or split the evaluation inputs to the training length."
-        why = f"because its inputs ({shape}) are {length / training_length:.1f} times as long"
-        return "longer_inputs", why, f"{fix} {'Or: ' + smaller if smaller else ''}".strip()
+        why = f"because its {grown} is {grown.times_longer:.1f} times as long as training's"
+        return "longer_inputs", why, f"{fix} Or: {smaller}" if smaller else fix
     if recording.settings.get("predict_with_generate"):
         fix = "Lower `generation_num_beams` or `generation_max_length`."
         return "generation", "while it generates", smaller or fix
     return "batch_outputs", "within a single batch", smaller or "Shorten the evaluation inputs."
 
 
-def _size_and_length(shapes: Shapes) -> tuple[int, int]:
-    shape = max(shapes.values(), key=math.prod, default=None)
-    return (max(shape[0], 0), max(math.prod(shape[1:]), 1)) if shape else (0, 1)
-
-
 def _smaller_batch_fix(settings: dict[str, Any], size: int, fitting: int, rise: int) -> str | None:
     if fitting >= size:
         return None
     saves = f"Saves about {format_size(rise * (1 - fitting / size))}."
-    if _EVAL_BATCH in settings:
-        return f"Set `{_EVAL_BATCH}={fitting}` (it is {settings[_EVAL_BATCH]}). {saves}"
+    if type(setting := settings.get(_EVAL_BATCH)) is int:  # DataParallel multiplies it
+        lower = max(setting * fitting // size, 1)
+        return (
+            f"Set `{_EVAL_BATCH}={lower}` (it is {setting}). {saves}" if lower < setting else None
+        )
     return f"Evaluate in batches of {fitting:,}. {saves}"
 
 

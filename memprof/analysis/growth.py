@@ -119,10 +119,12 @@ def _follows_batch(rows: Ints, amounts: Ints, series: DeviceSeries, power: int) 
 
 
 def _only_moves(rows: Ints, amounts: Ints, signal: Ints) -> bool:
-    """Tensors that pass from one holder to another leave the total as it was."""
+    """Tensors that pass from one holder to another add nothing to the total."""
     increments = np.diff(amounts)
     rose = increments > 0
-    return bool((np.abs(np.diff(signal[rows]))[rose] < increments[rose] / 2).mean() > 0.6)
+    has_not_moved = np.abs(np.diff(signal[rows]))[rose] < increments[rose] / 2
+    never_rises = np.diff(signal[rows[0] : rows[-1] + 1]).max() <= 0
+    return bool(never_rises or has_not_moved.mean() > 0.6)
 
 
 def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:

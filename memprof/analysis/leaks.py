@@ -125,15 +125,16 @@ def _finding(
     if main.period:
         since_last_look += (int(main.rows[-1]) - main.onset) % main.period
         since_last_look -= since_last_look % main.period
+    size = round(sum(growth.total for growth in group) + rate * since_last_look)
     return Finding(
         kind="eval_residue" if in_eval else "leak",
         severity=severity,
         cause=advice.leak_cause(track, main.counts_up),
         summary=summary + runs_out(series, steps_left),
-        fix=fix,
+        fix=f"{fix} Saves {format_size(size)} so far." if track.path else fix,
         phase=phase,
         step=series.step_at(main.onset - (main.period != 1 and phase not in TRAINING_PHASES)),
-        bytes=round(sum(growth.total for growth in group) + rate * since_last_look),
+        bytes=size,
         bytes_per_step=round(rate),
         period=main.period,
         steps_left=steps_left,

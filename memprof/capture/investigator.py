@@ -107,12 +107,12 @@ class Investigator:
         with self.budget.charged():
             return ranked_sites(b for i in self._meter.sources for b in self._blocks(i).values())
 
-    def eval_batch_begins(self, passes: Passes) -> None:
+    def evaluation_goes_on(self) -> None:
         is_early = self._evaluations < TRACED_EVALUATIONS
-        was_tracing = self.is_tracing
         self._trace((is_early and self.budget.is_left) or self._wants_tracing(self._journal.rows))
-        if self.is_tracing and not was_tracing:
-            self.phase_changed("eval")
+
+    def eval_batch_begins(self, passes: Passes) -> None:
+        self.evaluation_goes_on()
         for index, piled in passes.piled.items():
             least = max(self._device(index).training_peak / 4, 4 * passes.piled_at_look, 64 * KIB)
             is_due = piled > least and passes.batches > 2 and self._eval_looks < MOST_EVAL_LOOKS
@@ -133,7 +133,6 @@ class Investigator:
                 self.alerts.evaluation_ended(values[PEAK], device.training_peak)
                 if self._evaluations <= CHECKED_EVALUATIONS and self._journal.rows:
                     device.floor_before_eval = device.floor_at_step
-        self._trace(self._wants_tracing(self._journal.rows))
 
     def _follow_up(self, device: _Device, floor: int, freed: int, row: int) -> None:
         """Book looks after an evaluation that left something, or when the collector frees some."""

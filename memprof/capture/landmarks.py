@@ -15,14 +15,16 @@ class Landmarks:
     def __init__(self) -> None:
         # A wrapped call such as backward changes phase twice at one stack: inside, and after.
         self._phases: dict[Stack, tuple[str, str]] = {}
-        self._last: Stack = ()
+        self._open: list[Stack] = []  # calls that the program may still be inside
 
     def add(self, stack: Stack, phase: str) -> None:
-        if stack == self._last and stack in self._phases:
+        self._open = [outer for outer in self._open if stack[: len(outer)] == outer]
+        if stack in self._open:
+            self._open.remove(stack)
             self._phases[stack] = (self._phases[stack][0], phase)
         elif stack in self._phases or len(self._phases) < MOST_LANDMARKS:
+            self._open.append(stack)
             self._phases[stack] = (phase, phase)
-        self._last = stack
 
     def phase_of(self, allocation: Stack) -> str | None:
         allocation = without_own_frames(allocation)

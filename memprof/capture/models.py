@@ -77,7 +77,10 @@ class Models:
         return known
 
     def stepped(self, optimizer: Any, row: int) -> None:
-        known = self._optimizers.get(id(optimizer)) or _register(self._optimizers, optimizer)
+        known = self._optimizers.get(id(optimizer))
+        if known is None:
+            self._retire_those_replaced_by(optimizer)
+            known = _register(self._optimizers, optimizer)
         known.last_row = row
 
     def uses_zero(self, wrapper: Any, row: int) -> None:
@@ -85,6 +88,12 @@ class Models:
         if wrapper is not None:
             (self._zero.get(id(wrapper)) or _register(self._zero, wrapper)).last_row = row
             self.stepped(zero.inner_optimizer(wrapper), row)
+
+    def _retire_those_replaced_by(self, optimizer: Any) -> None:
+        weights = list(map(id, _optimized(optimizer)))
+        for known in list(self._optimizers.values()):
+            if (older := known.ref()) is not None and list(map(id, _optimized(older))) == weights:
+                known.last_row = -IDLE_STEPS - 1
 
     def refresh(self) -> None:
         """Layers may have been unfrozen."""

@@ -1,5 +1,6 @@
 """Listens to the phase machine, and decides what goes into the recording."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -65,6 +66,7 @@ class Recorder:
         self._last_peaks: dict[int, int] = {}
         self._elements = self._most_elements = self._largest_in_step = self._input_elements = 0
         self._inputs: schema.Shapes = {}
+        self._largest_inputs: schema.Shapes = {}
         self._input_stack: Stack = ()
         self._batch_peak, self._batch_is_large = 0, False
         self._batch_sites: list[schema.Site] = []
@@ -113,6 +115,8 @@ class Recorder:
         if phase == "backward" and self._batch_is_large:
             self._batch_is_large = False
             self._batch_sites = self.looking.run(self.investigator.lines_of_activations) or []
+        if phase == "eval":
+            self.looking.run(self.investigator.evaluation_goes_on)
         if self.investigator.is_tracing:
             self.looking.run(self.investigator.phase_changed, phase)
 
@@ -132,11 +136,12 @@ class Recorder:
             self._largest_in_step = elements
             if elements != self._input_elements:
                 self._input_elements, self._inputs = elements, tensors.shapes_of(inputs)
-        if self.rows >= SAMPLED_STEPS and elements > LARGE_BATCH * self._most_elements:
-            self._batch_is_large = True
-            self.looking.run(self.investigator.large_batch_begins)
         if elements > self._most_elements or not self._input_stack:
-            self._most_elements, self._input_stack = elements, current_stack()
+            if self.rows >= SAMPLED_STEPS and _outgrows(self._inputs, self._largest_inputs):
+                self._batch_is_large = True
+                self.looking.run(self.investigator.large_batch_begins)
+            self._most_elements, self._largest_inputs = elements, self._inputs
+            self._input_stack = current_stack()
 
     def passes_ended(self, passes: Passes, phase: str) -> None:
         if phase != "eval":
@@ -246,3 +251,11 @@ class Recorder:
             for values in stretch.values():
                 if values[PEAK] > peaks.get(phase, 0):
                     peaks[phase] = values[PEAK]
+
+
+def _outgrows(shapes: schema.Shapes, largest: schema.Shapes) -> bool:
+    """Input by input, since a long text is nothing beside an image's pixels."""
+    return any(
+        math.prod(shape) > LARGE_BATCH * math.prod(largest.get(name, [0]))
+        for name, shape in shapes.items()
+    )

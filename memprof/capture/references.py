@@ -26,6 +26,7 @@ Edge = tuple[str, Any, Mark]
 
 EACH = "[*]"
 _NAMED_KEYS = 32
+_NAMED_POSITIONS = 3
 _LARGE = 256
 _FIELD = re.compile(r"[A-Za-z_][A-Za-z_ -]{0,39}")  # with digits or dots, a key is data
 _BOUND = re.compile(
@@ -187,6 +188,8 @@ def _item_edges(container: Any, base: Any) -> list[Edge]:
     items = container if type(container) in (list, tuple) else list(base.__iter__(container))
     if len(items) > _LARGE and not _may_hold_tensors(items):
         return []
+    if base is tuple and len(items) <= _NAMED_POSITIONS:
+        return [(f"[{at}]", item, None) for at, item in enumerate(items) if not is_atom(item)]
     mark: Mark = None
     if base is deque and (bound := deque.maxlen.__get__(container)):  # type: ignore[attr-defined]
         mark = len(items) / bound

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from memprof.analysis.summary import DriverView, PhaseSummary
-from memprof.recording.schema import PHASES, Composition
+from memprof.recording.schema import PHASES, Composition, ModuleUse
 
 PHASE_COLUMNS = {
     "peak_allocated": "peak allocated",
@@ -84,3 +84,22 @@ def host_parts(rss: int | None, used: int) -> list[Part]:
         Part("this process", own, "its highest RSS"),
         Part("everything else", used - own, "other ranks, data loader workers and programs"),
     ]
+
+
+def heaviest_modules(modules: list[ModuleUse], limit: int) -> list[ModuleUse]:
+    """The parts that keep most activations, leaving out those that only contain the others."""
+    total = max((module.activations for module in modules), default=0)
+
+    def is_inside(inner: ModuleUse, outer: ModuleUse) -> bool:
+        return inner.name.startswith(f"{outer.name}.")
+
+    def only_contains(module: ModuleUse) -> bool:
+        inside = [m for m in modules if is_inside(m, module) and m.activations > 0]
+        children = [m for m in inside if not any(is_inside(m, other) for other in inside)]
+        branches = sum(child.activations > 0.15 * module.activations for child in children)
+        is_nearly_all = module.activations > 0.8 * total and bool(children)
+        return module.name == module.kind or branches > 1 or is_nearly_all
+
+    parts = [m for m in modules if m.activations > 0 and not only_contains(m)]
+    outermost = [m for m in parts if not any(is_inside(m, other) for other in parts)]
+    return sorted(outermost, key=lambda module: -module.activations)[:limit]

@@ -1,6 +1,7 @@
 """The summary that ends a run: the verdict, the findings, and the fullest device by phase."""
 
 import io
+import re
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -29,6 +30,7 @@ FINDINGS_IN_FULL = 4
 FINDINGS_LISTED = 8
 PHASES_LISTED = 12
 NOTICES_LISTED = 4
+MODULES_LISTED = 3
 BAR_WIDTH = 16
 
 
@@ -120,6 +122,12 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
         parts = sorted(figures.composition_parts(filled), key=lambda part: -part.bytes)
         shares = [f"{p.label} {p.bytes / filled.total:.0%}" for p in parts if p.bytes > 0]
         rows.append((f"in {printable(filled.phase, 20)}", ", ".join(shares)))
+    if device and (heaviest := figures.heaviest_modules(device.modules, MODULES_LISTED)):
+        # PEFT and torch.compile put their own names in front of every module's.
+        names = (re.sub(r"^(base_model\.model\.|_orig_mod\.)+", "", m.name) for m in heaviest)
+        sizes = (format_size(module.activations) for module in heaviest)
+        pairs = (f"{printable(name, 60)} {size}" for name, size in zip(names, sizes, strict=True))
+        rows.append(("activations", ", ".join(pairs)))
     if device and device.driver:
         parts = figures.driver_parts(device.driver)
         terms = " + ".join(f"{format_size(p.bytes)} {p.label}" for p in parts if p.bytes)

@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 #define MAX_DEPTH 192
-#define MAX_STACKS 32768
+#define MAX_STACKS 8192
 #define NO_STACK (-1)
 
 /* ---- Live blocks: open addressing, keyed by address ---- */

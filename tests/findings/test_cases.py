@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,17 @@ FIXES = {
         "no_grad",
         {"    def update": "    @torch.no_grad()\n    def update"},
     ),
+    "trainer_vision_language.py": (
+        "preprocess_logits_for_metrics",
+        {
+            "callbacks=[history],": "callbacks=[history], "
+            "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),",
+            "[make_example(1200)]": "[make_example(40)]",
+            "[*self.samples[-2:], logits]": "[*self.samples[-2:], logits.max().item()]",
+            "self.copies.append({": "self.copies[:] = ({",
+            "in trained})": "in trained},)",
+        },
+    ),
 }
 
 
@@ -132,7 +144,7 @@ def test_the_verdict_is_the_known_answer(runs, name):
 
 def test_every_faulty_reference_case_has_a_fix():
     faulty = {n for n in SCRIPTS if SCRIPTS[n].parent.name == "training" and TRUTH[n]["expect"]}
-    assert faulty == set(FIXES)
+    assert len(faulty) == 15 and faulty <= set(FIXES)
 
 
 @pytest.mark.parametrize("name", FIXES)
@@ -174,9 +186,22 @@ def test_a_chain_of_graph_nodes_is_host_memory_and_no_tensor_leak(runs):
 
 @pytest.mark.parametrize("name", FIXES)
 def test_each_finding_is_said_once_during_the_run(runs, name):
-    assert (runs / name / "log").read_text().count("memprof: ") == 1
+    assert (runs / name / "log").read_text().count("memprof: ") == len(TRUTH[name]["expect"])
 
 
 def test_the_healthy_reference_cases_hear_nothing_during_the_run(runs):
     healthy = [n for n in SCRIPTS if SCRIPTS[n].parent.name == "training" and n not in FIXES]
     assert [name for name in healthy if "memprof: " in (runs / name / "log").read_text()] == []
+
+
+def test_one_run_of_a_vision_language_model_gets_all_its_answers(runs):
+    run = memprof.load(runs / "trainer_vision_language.py")
+    found = {finding.kind: finding for finding in run.findings}
+    leak = found["leak"]
+    assert (leak.period, leak.phase, leak.holder) == (50, "log", "history.copies[*][*]")
+    assert "clone()" in leak.sites[0].code and "bound the list" in leak.fix
+    assert found["eval_spike"].cause == "logits_accumulate"
+    assert found["eval_residue"].holder == "SamplingTrainer.samples[*]"
+    assert found["batch_spike"].cause == "large_batch"
+    assert "`input_ids` of shape 1 x 1264" in found["batch_spike"].summary
+    assert re.search(r"activations +\S*vision_tower ", str(run))

@@ -1,7 +1,6 @@
 """Whatever is written is read back, and damage costs only what it touches."""
 
 import json
-import time
 
 import pytest
 from hypothesis import given
@@ -23,7 +22,7 @@ holders = st.builds(schema.Holder, text, text, sizes, sizes, sites=st.lists(site
 
 
 def write(folder, floors):
-    writer = Writer(folder, schema.Header(schema.FORMAT, "host", 1, time.time()), pytest.fail)
+    writer = Writer(folder, schema.Header(schema.FORMAT, "host", 1, 1.8e9), pytest.fail)
     writer.append(encode_event(schema.Device(0, "cpu")))
     for step, floor in enumerate(floors, 1):
         row = [schema.ROW_STEP, 0, step, step, floor, 1, 0, 0, 0, 0, 1, floor, floor, -1, -1, 0]
