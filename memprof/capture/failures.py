@@ -131,4 +131,6 @@ def sizes_of(figures: Figures) -> dict[str, int]:
 
 def _gives_up(error: BaseException) -> bool:
     """Ways to end over a failed allocation that has already been handled."""
+    if error.__traceback__ is None:  # never raised: it stands for one that a callback did not see
+        return True
     return isinstance(error, SystemExit) or "No executable batch size" in exceptions.text_of(error)

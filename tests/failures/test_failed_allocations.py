@@ -164,6 +164,16 @@ def test_giving_up_after_catching_is_still_an_oom(tmp_path):
     assert failure_of(prof)[0].severity == "error"
 
 
+def test_an_ending_whose_exception_was_not_seen(tmp_path):
+    from memprof import profiler
+
+    active = profiler.acquire(tmp_path)
+    with pytest.raises(RuntimeError):
+        nn.Linear(1, 1)(torch.ones(1, 1).expand(IMPOSSIBLE, 1))
+    active.release(Exception())
+    assert memprof.load(tmp_path).to_dict()["status"] == "oom"
+
+
 def test_other_errors_are_not_about_memory(tmp_path):
     with pytest.raises(RuntimeError), memprof.profile(tmp_path) as prof:
         small_model()(torch.ones(4, 7))
