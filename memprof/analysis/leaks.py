@@ -74,7 +74,7 @@ def _fits_when_full(growth: Growth, recording: Recording, series: DeviceSeries) 
 
 
 def _named(growth: Growth, tracks: list[Track], series: DeviceSeries) -> Growth:
-    """What no walk reached is a growing graph's, if there is one: some nodes hide what they keep."""
+    """What no walk reached is put down to a growing graph: some nodes hide what they keep."""
     if not growth.track.path:
         graphs = [t for t in tracks if t.path and growth_of(t, series, of_nodes=True)]
         if len(graphs) == 1:

@@ -113,6 +113,8 @@ class Investigator:
 
     def eval_batch_begins(self, passes: Passes) -> None:
         self.evaluation_goes_on()
+        if self.is_tracing and passes.batches == 1:
+            self.phase_changed("eval")  # a framework's own announcement may come from a side call
         for index, piled in passes.piled.items():
             least = max(self._device(index).training_peak / 4, 4 * passes.piled_at_look, 64 * KIB)
             is_due = piled > least and passes.batches > 2 and self._eval_looks < MOST_EVAL_LOOKS

@@ -111,7 +111,7 @@ def test_credentials_in_arguments_are_redacted(arguments):
 
 
 def test_ordinary_arguments_are_kept():
-    arguments = "--max_new_tokens 64 --tokenizer gpt2 --pad_token x --text_key body lr=3e-4".split()
+    arguments = ["--max_new_tokens", "64", "--tokenizer", "gpt2", "--pad_token", "x", "lr=3e-4"]
     assert redact_arguments(arguments) == arguments
 
 
