@@ -166,3 +166,11 @@ def cuda_segments() -> list[dict[str, Any]]:
             return torch.cuda.memory_snapshot()
     except (AttributeError, RuntimeError):
         return []
+
+
+def cuda_snapshot() -> dict[str, Any] | None:
+    """What `_dump_snapshot` would pickle."""
+    try:
+        return torch.cuda.memory._snapshot()
+    except (AttributeError, RuntimeError):
+        return None

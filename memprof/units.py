@@ -1,4 +1,4 @@
-"""Sizes as people read and type them."""
+"""Sizes and counts as people read and type them."""
 
 import re
 
@@ -33,3 +33,15 @@ def parse_size(text: str) -> int:
 def count_of(number: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """Such as `rank 3` or `ranks 0-5, 7`."""
+    spans: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if spans and rank == spans[-1][1] + 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    listed = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in spans)
+    return f"rank {listed}" if len(set(ranks)) == 1 else f"ranks {listed}"

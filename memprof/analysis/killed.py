@@ -10,8 +10,7 @@ from memprof.analysis.plan_command import plan_rows
 from memprof.explain.cause import advice
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample
-from memprof.report.text import name_ranks
-from memprof.units import GIB, MIB, format_size
+from memprof.units import GIB, MIB, format_size, name_ranks
 
 RISING_SECONDS = 10.0
 WITNESS_SECONDS = 10.0

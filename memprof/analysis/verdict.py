@@ -13,8 +13,7 @@ from memprof.analysis.oom import find_ooms
 from memprof.analysis.summary import DeviceSummary, summarize
 from memprof.recording.model import Recording
 from memprof.recording.schema import FORMAT, Header, Notice, Status
-from memprof.report.text import name_ranks
-from memprof.units import count_of
+from memprof.units import count_of, name_ranks
 
 
 @dataclass

@@ -5,10 +5,11 @@ import dataclasses
 import os
 import pickle
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
+from memprof import torch_private
 from memprof.capture import culprit, exceptions
 from memprof.capture.attributes import class_name, instance_dict
 from memprof.capture.failures import sizes_of
@@ -79,7 +80,7 @@ class Autopsy:
             failure.shapes = culprit.batch_of(frames)
         if not failure.shapes and failure.phase != "setup":
             is_eval = failure.phase == "eval" and passes is not None
-            failure.shapes = passes.shapes if passes and is_eval else recorder._inputs
+            failure.shapes = passes.shapes if passes and is_eval else recorder.inputs
 
     def _failing_device(self, message: Message) -> int | None:
         sources, backend = self._recorder.meter.sources, message.figures.backend
@@ -120,7 +121,7 @@ class Autopsy:
         source = next((s for s in sources if s.name == failure.device_name), None)
         if not isinstance(source, CudaSource) or not source.native:
             return False
-        snapshot = _allocator_snapshot()
+        snapshot = torch_private.cuda_snapshot()
         if snapshot is None:
             return False
         _mark_failure(snapshot, source.index, failure, stack)
@@ -134,14 +135,6 @@ class Autopsy:
                 partial.unlink()
             return False
         return True
-
-
-def _allocator_snapshot() -> dict[str, Any] | None:
-    """What `_dump_snapshot` would pickle."""
-    try:
-        return cast("dict[str, Any]", torch.cuda.memory._snapshot())
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def _mark_failure(snapshot: dict[str, Any], device: int, failure: Failure, stack: Stack) -> None:

@@ -3,6 +3,7 @@
 import gc
 import types
 from collections import Counter, deque
+from collections.abc import Container
 from typing import Any
 
 from memprof import torch_private
@@ -16,10 +17,15 @@ MOST_OBJECTS = 2000
 _PLUMBING = (dict, list, tuple, types.CellType, types.TracebackType, types.MethodType)
 
 
-def find_cycle(device: str, reached: dict[tensors.StorageKey, int]) -> str | None:
-    """The cycle as code, such as `View.partner.partner`, or None if there is none."""
+def find_cycle(
+    device: str, reached: dict[tensors.StorageKey, int], recent: Container[int] = ()
+) -> str | None:
+    """The cycle as code, such as `View.partner.partner`, or None if there is none.
+
+    Where some addresses are known to be `recent`, only they count: old garbage explains no growth.
+    """
     with torch_private.no_torch_function():
-        samples = _unreached_samples(device, reached)
+        samples = _unreached_samples(device, reached, recent)
         while samples:
             referrers = _referrers_of_last(samples)
             samples.pop()
@@ -29,14 +35,16 @@ def find_cycle(device: str, reached: dict[tensors.StorageKey, int]) -> str | Non
     return None
 
 
-def _unreached_samples(device: str, reached: dict[tensors.StorageKey, int]) -> list[Any]:
+def _unreached_samples(
+    device: str, reached: dict[tensors.StorageKey, int], recent: Container[int]
+) -> list[Any]:
     """One tensor of each of the sizes that add up to most, the largest share last."""
     shares: Counter[int] = Counter()
     examples = {}
     for value in all_instances(tensors.Tensor):
         for storage in tensors.storages_of(value):
             key = tensors.key_of(storage)
-            if key[0] == device and key not in reached:
+            if key[0] == device and key not in reached and (not recent or key[1] in recent):
                 shares[storage.nbytes()] += storage.nbytes()
                 examples[storage.nbytes()] = value
     return [examples[size] for size, _ in reversed(shares.most_common(3))]

@@ -86,6 +86,10 @@ class Meter:
         elif "cpu" in kinds and self._cpu is None and (not has_gpu or not self._journal.rows):
             self._start_cpu()
 
+    def adopt_everything(self) -> None:
+        if isinstance(self._cpu, CpuSource):
+            self.adopt(all_instances(torch.Tensor))
+
     def adopt_inputs(self, inputs: list[tuple[str, Any]]) -> None:
         """Batches from workers or NumPy bypass the counter. If the first do not, none will."""
         if self._inputs_bypass_counter or self._journal.rows < 4:
@@ -161,7 +165,7 @@ class Meter:
         self._cpu = CpuSource.start(self._host_limit) or CensusSource(
             self._census, self._host_limit
         )
-        self.adopt(all_instances(torch.Tensor))
+        self.adopt_everything()
         self._add(self._cpu)
 
     def _stop_cpu(self) -> None:

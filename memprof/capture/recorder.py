@@ -65,7 +65,7 @@ class Recorder:
         self._rss = 0
         self._last_peaks: dict[int, int] = {}
         self._elements = self._most_elements = self._largest_in_step = self._input_elements = 0
-        self._inputs: schema.Shapes = {}
+        self.inputs: schema.Shapes = {}
         self._largest_inputs: schema.Shapes = {}
         self._input_stack: Stack = ()
         self._batch_peak, self._batch_is_large = 0, False
@@ -95,6 +95,7 @@ class Recorder:
         self.meter.close()
 
     def framework_counts_from(self, step: int) -> None:
+        self.meter.adopt_everything()  # so that mapped weights count in set-up
         self.machine.training_begins()
         self._journal.step = step
 
@@ -135,12 +136,12 @@ class Recorder:
         if elements > self._largest_in_step:
             self._largest_in_step = elements
             if elements != self._input_elements:
-                self._input_elements, self._inputs = elements, tensors.shapes_of(inputs)
+                self._input_elements, self.inputs = elements, tensors.shapes_of(inputs)
         if elements > self._most_elements or not self._input_stack:
-            if self.rows >= SAMPLED_STEPS and _outgrows(self._inputs, self._largest_inputs):
+            if self.rows >= SAMPLED_STEPS and _outgrows(self.inputs, self._largest_inputs):
                 self._batch_is_large = True
                 self.looking.run(self.investigator.large_batch_begins)
-            self._most_elements, self._largest_inputs = elements, self._inputs
+            self._most_elements, self._largest_inputs = elements, self.inputs
             self._input_stack = current_stack()
 
     def passes_ended(self, passes: Passes, phase: str) -> None:
@@ -213,7 +214,7 @@ class Recorder:
             self._batch_peak = peak
             sites = {(s.file, s.line): s for s in self._batch_sites[:2]}
             sites.update({(s.file, s.line): s for s in calling_sites(self._input_stack)})
-            self._journal.event(schema.Batch(self._inputs, list(sites.values())))
+            self._journal.event(schema.Batch(self.inputs, list(sites.values())))
         self._batch_sites = []
 
     def _write_evaluation(self, passes: Passes, device: int, values: list[int]) -> None:

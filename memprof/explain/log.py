@@ -20,8 +20,7 @@ from memprof.explain.state import host_rows
 from memprof.explain.tensors import Request
 from memprof.explain.wording import allocation_finding, during, with_details
 from memprof.recording.redact import redact_text
-from memprof.report.text import name_ranks
-from memprof.units import count_of
+from memprof.units import count_of, name_ranks
 
 _LOST_RANK = re.compile(r"(?:ncclUniqueId\s*from\s*\[|crash\s*on\s*rank\s*)(\d{1,6})")
 _IN_DISGUISE = re.compile(

@@ -8,8 +8,8 @@ from memprof.explain.log import LogExplanation
 from memprof.explain.reader import Explanation
 from memprof.explain.snapshot import DeviceSummary, Holder
 from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
-from memprof.report.text import name_ranks, site_place
-from memprof.units import count_of, format_size
+from memprof.report.text import site_place
+from memprof.units import count_of, format_size, name_ranks
 
 
 def print_explanation(explanation: Explanation, file: TextIO) -> None:

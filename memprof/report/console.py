@@ -1,16 +1,21 @@
 """What the terminal views share. All text goes through `plain`, so none is read as markup."""
 
+import itertools
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from memprof.analysis.finding import Finding
 from memprof.report.text import finding_rows, label_width, printable
 
+_PASTED = ("what fits", "snapshot")  # a command, and a path
 PIPED_WIDTH = 100
 STYLES = {"good": "green", "neutral": "", "note": "cyan", "warning": "yellow", "error": "red"}
 
@@ -33,7 +38,7 @@ def open_console(file: TextIO) -> Console:
 def show(console: Console, renderable: RenderableType, wrap: bool = True) -> None:
     """Print without padding at the ends of lines, in whatever encoding the stream has."""
     with console.capture() as capture:
-        console.print(renderable, soft_wrap=not wrap)
+        console.print(renderable, soft_wrap=not wrap, crop=False)
     text = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
     console.file.write(text.encode(console.encoding, "replace").decode(console.encoding))
     console.file.flush()
@@ -75,5 +80,21 @@ def finding_line(finding: Finding, place: str | None = None) -> Text:
 
 def finding_block(finding: Finding, root: str, place: str | None = None) -> RenderableType:
     rows = finding_rows(finding, root)
-    lines = [labelled(rows, label_width(rows))] if rows else []
+    width = label_width(rows)
+    lines: list[RenderableType] = []
+    for is_pasted, group in itertools.groupby(rows, key=lambda row: row[0] in _PASTED):
+        if is_pasted:
+            lines += [_Unwrapped(f"  {label:<{width}}  {text}") for label, text in group]
+        else:
+            lines.append(labelled(list(group), width))
     return Group(finding_line(finding, place), *lines)
+
+
+@dataclass
+class _Unwrapped:
+    """A line that is left to the terminal to wrap, so that it can be copied whole."""
+
+    text: str
+
+    def __rich_console__(self, console: Console, options: object) -> Iterator[Segment]:
+        yield Segment(f"{self.text}\n")

@@ -9,8 +9,7 @@ from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample
-from memprof.report.text import name_ranks
-from memprof.units import count_of, format_size
+from memprof.units import count_of, format_size, name_ranks
 
 Tone = Literal["good", "neutral", "warning", "error"]
 
@@ -184,7 +183,7 @@ def _failure(analysis: Analysis, failed: Recording) -> Headline:
     details, verb = [], _FAILURES[failed.status]
     if failed.end and (failed.end.error or "").startswith("KeyboardInterrupt"):
         verb = "was interrupted"
-    elif failed.end and failed.end.error and not any(f.kind == "oom" for f in analysis.findings):
+    elif failed.end and failed.end.error and failed.status != "oom":
         details.append(failed.end.error.strip().partition("\n")[0][:300].rstrip(".") + ".")
     if failed.status == "killed" and (slot := failed.slot):
         figures = {

@@ -36,18 +36,6 @@ def site_place(site: Site, root: str) -> str:
     return f"{short_path(site.file, root)}:{site.line}"
 
 
-def name_ranks(ranks: list[int]) -> str:
-    """Such as `rank 3` or `ranks 0-5, 7`."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and rank == spans[-1][1] + 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    listed = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in spans)
-    return f"rank {listed}" if len(set(ranks)) == 1 else f"ranks {listed}"
-
-
 def finding_rows(finding: Finding, root: str) -> list[tuple[str, str]]:
     """The (label, text) lines under a finding's summary. A blank label continues the one above."""
     rows = []

@@ -11,8 +11,8 @@ from made_up import Script, analysis_of, fine_tune, leak_finding
 from memprof.recording import schema
 from memprof.report.outcome import headline
 from memprof.report.terminal import print_summary, render_text
-from memprof.report.text import format_finding, name_ranks, printable, short_path
-from memprof.units import GIB, MIB
+from memprof.report.text import format_finding, printable, short_path
+from memprof.units import GIB, MIB, name_ranks
 
 
 def test_a_finding_is_a_summary_and_aligned_rows(tmp_path, monkeypatch):
