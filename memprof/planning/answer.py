@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from memprof.planning.cards import overhead
-from memprof.planning.replay import ROLES, Prediction
-from memprof.planning.settings import Request, Settings
-
-TIGHT = 0.9
+from memprof.planning.replay import ROLES, Prediction, predict
+from memprof.planning.settings import TIGHT, Request, Settings
+from memprof.planning.trace import Trace
 
 
 @dataclass
@@ -16,10 +15,15 @@ class Outcome:
     settings: Settings
     prediction: Prediction
 
+    @classmethod
+    def of(cls, request: Request, settings: Settings, trace: Trace) -> "Outcome":
+        room, safe = request.room(settings), request.safe_room(settings)
+        return cls(request, settings, predict(trace, room, safe))
+
     @property
     def needed(self) -> int:
         """What the card must have: the allocator's peak and the CUDA context."""
-        return self.prediction.peak_reserved + overhead(self.settings.gpus)
+        return self.prediction.least_reserved + overhead(self.settings.gpus)
 
     @property
     def fits_gpu(self) -> bool:
@@ -41,7 +45,7 @@ class Outcome:
 
     @property
     def gpu_is_tight(self) -> bool:
-        return self.needed > TIGHT * self.request.card.capacity
+        return self.prediction.least_reserved > self.request.safe_room(self.settings)
 
     @property
     def verdict(self) -> str:
@@ -57,6 +61,7 @@ class Outcome:
             "verdict": self.verdict,
             "peak_allocated": self.prediction.peak_allocated,
             "peak_reserved": self.prediction.peak_reserved,
+            "needed_bytes": self.needed,
             "peak_phase": self.prediction.peak_phase,
             "failing_phase": self.failing_phase,
             "host_bytes": self.prediction.host_bytes,

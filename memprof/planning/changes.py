@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from memprof.planning.cards import Card
-from memprof.planning.settings import Settings
+from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, Settings
 
 LORA_RANK = 16
 
@@ -70,7 +70,7 @@ def deep_changes(card: Card) -> list[Change]:
 
     def eight_bit(s: Settings) -> Settings:
         is_adam = s.optimizer in ("adamw_torch", "adamw_torch_fused")
-        usable = is_adam and s.strategy != "fsdp" and not (s.offload or s.deepspeed)
+        usable = is_adam and not (s.offload or s.deepspeed)
         return replace(s, optimizer="adamw_8bit") if usable else s
 
     def both(s: Settings) -> Settings:
@@ -90,7 +90,12 @@ def deep_changes(card: Card) -> list[Change]:
         return sharded(s, s.gpus) if s.gpus > 1 else s
 
     def offload(s: Settings) -> Settings:
-        if s.offload or s.quantize or (s.deepspeed and not s.is_sharded):
+        if (
+            s.offload
+            or s.quantize
+            or s.optimizer in BITSANDBYTES_OPTIMIZERS
+            or (s.deepspeed and not s.is_sharded)
+        ):
             return s
         return replace(s, strategy=s.strategy if s.is_sharded else "fsdp", offload=True)
 

@@ -79,7 +79,7 @@ def for_dry_run(user: Config | None, settings: "Settings", width: int) -> Config
     if stage == 3:
         automatic["stage3_prefetch_bucket_size"] = int(0.9 * width * width)
         automatic["stage3_param_persistence_threshold"] = 10 * width
-    zero = copy.deepcopy(_section(user, "zero_optimization")) if user else dict(automatic)
+    zero: Config = copy.deepcopy(_section(user, "zero_optimization")) if user else dict(automatic)
     for key in [key for key, value in zero.items() if value == "auto"]:
         zero.pop(key)
         zero.update({key: automatic[key]} if key in automatic else {})

@@ -39,6 +39,12 @@ class Prediction:
     host_at_load: int
     assumptions: list[str]
     with_expandable_segments: "Prediction | None" = None
+    # The peak within a safe limit, for a run that passes that limit only with cache.
+    reserved_if_pressed: int | None = None
+
+    @property
+    def least_reserved(self) -> int:
+        return self.reserved_if_pressed or self.peak_reserved
 
     @property
     def peak_allocated(self) -> int:
@@ -66,11 +72,14 @@ class _Replay:
     failing_request: int | None = None
 
 
-def predict(trace: Trace, room: int) -> Prediction:
+def predict(trace: Trace, room: int, safe: int) -> Prediction:
     """`room` is what the allocator may reserve. Near it, the allocator gives back its cache."""
     prediction = _predict(trace, room, trace.expandable)
     if prediction.failing_phase and not trace.expandable and prediction.peak_allocated < room:
         prediction.with_expandable_segments = _predict(trace, room, expandable=True)
+    if not prediction.failing_phase and prediction.peak_allocated < safe < prediction.peak_reserved:
+        pressed = _predict(trace, safe, trace.expandable)
+        prediction.reserved_if_pressed = None if pressed.failing_phase else pressed.peak_reserved
     return prediction
 
 

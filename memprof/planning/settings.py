@@ -24,6 +24,7 @@ BITSANDBYTES_OPTIMIZERS = (
 )
 OPTIMIZERS = TORCH_OPTIMIZERS + BITSANDBYTES_OPTIMIZERS
 GPUS_ON_A_NODE = 8
+TIGHT = 0.9
 _CHOICES = {
     "precision": PRECISIONS,
     "strategy": STRATEGIES,
@@ -102,6 +103,10 @@ class Request:
         """What PyTorch's allocator may take of one card."""
         return self.card.capacity - overhead(settings.gpus)
 
+    def safe_room(self, settings: Settings) -> int:
+        """A run that needs more than this is tight."""
+        return int(TIGHT * self.card.capacity) - overhead(settings.gpus)
+
 
 SETTING_NAMES = tuple(item.name for item in fields(Settings))
 
@@ -168,11 +173,10 @@ def objection(settings: Settings, card: Card) -> str | None:
         return "--offload needs an engine that offloads: use --strategy zero2, zero3 or fsdp"
     if s.quantize and s.strategy in ("fsdp", "zero3"):
         return f"4-bit weights under {s.strategy} are not modelled: use --strategy ddp or zero2"
-    if (uses_bnb and s.offload) or (
-        s.strategy == "fsdp" and (uses_bnb or s.optimizer == "adafactor")
-    ):
-        other = "--strategy fsdp" if s.strategy == "fsdp" else "--offload"
-        return f"{s.optimizer} does not work with {other}: use --optimizer adamw_torch_fused"
+    if uses_bnb and s.offload:
+        return f"{s.optimizer} cannot be offloaded: drop --offload, or use --optimizer adamw_torch"
+    if s.optimizer == "adafactor" and s.strategy == "fsdp":
+        return "adafactor does not work under FSDP: use --optimizer adamw_torch_fused"
     for package, reason in packages_needed(settings).items():
         if importlib.util.find_spec(package) is None:
             return f"{reason} needs {package}, which is not installed: pip install {package}"
@@ -194,7 +198,9 @@ def _checked(name: str, value: Any) -> Any:
     if name in _RANGES:
         low, high = _RANGES[name]
         if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
-            raise InputError(f"{flag(name)} takes a whole number from {low} to {high:,}, not {value!r}")  # fmt: skip
+            raise InputError(
+                f"{flag(name)} takes a whole number from {low} to {high:,}, not {value!r}"
+            )
         return int(value)
     if name == "deepspeed":
         if not isinstance(value, (str, os.PathLike)):

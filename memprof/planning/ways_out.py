@@ -94,8 +94,9 @@ class Search:
         if good:
             good[0] = self._without_needless(good[0])
         elif tried:
-            best = min(tried, key=lambda pair: pair[1].prediction.peak_reserved)[0]
-            self._offer({_names(best): self._after(best)})
+            best, outcome = min(tried, key=lambda pair: pair[1].needed)
+            if all(outcome.needed != option.outcome.needed for option in self._answer.options):
+                self._offer({_names(best): self._after(best)})
         return any(self._offer({_names(changes): self._after(changes) for changes in good}))
 
     def _without_idle(self, changes: list[Change]) -> list[Change]:

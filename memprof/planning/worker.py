@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 from memprof.errors import InputError
 from memprof.planning.answer import Answer, Outcome
-from memprof.planning.replay import predict
 from memprof.planning.runner import how_it_ended
 from memprof.planning.settings import Request, Settings, objection, packages_needed
 from memprof.planning.trace import Trace
@@ -56,7 +55,11 @@ def explain_failure(error: BaseException) -> str:
     if os.environ.get("MEMPROF_DEBUG"):
         return "".join(traceback.format_exception(error))
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [f for f in frames if not any(f"{os.sep}{name}{os.sep}" in f.filename for name in ("torch", "planning"))]  # fmt: skip
+    outside = [
+        f
+        for f in frames
+        if not any(f"{os.sep}{name}{os.sep}" in f.filename for name in ("torch", "planning"))
+    ]
     frame = (outside or frames)[-1]
     words = " ".join(str(error).split())[:300]
     return (
@@ -70,8 +73,7 @@ def plan_script(request: Request, send: Send, ways_out: bool) -> NoReturn:
     from memprof.planning.dry.script import dry_run
 
     def deliver(trace: Trace, subject: str) -> NoReturn:
-        prediction = predict(trace, request.room(request.settings))
-        answer = Answer(Outcome(request, request.settings, prediction), subject)
+        answer = Answer(Outcome.of(request, request.settings, trace), subject)
         send("verdict", answer)
         if ways_out:
             add_allocator_option(answer)
@@ -130,8 +132,8 @@ class Forks:
                 process.start()
                 sender.close()
                 running[receiver] = settings, process
-            for receiver in wait(list(running)) if running else ():
-                self._collect(receiver, *running.pop(receiver))
+            for ready in wait(list(running)) if running else ():
+                self._collect(ready, *running.pop(ready))
         return [self._known[settings] for settings in wanted]
 
     def _collect(self, receiver: Any, settings: Settings, process: Any) -> None:
@@ -142,8 +144,7 @@ class Forks:
 
     def _child(self, settings: Settings, sender: Any) -> None:
         try:
-            prediction = predict(self._dry_run(settings), self._request.room(settings))
-            sender.send(Outcome(self._request, settings, prediction))
+            sender.send(Outcome.of(self._request, settings, self._dry_run(settings)))
         except InputError as error:
             sender.send(str(error))
         except Exception as error:

@@ -85,11 +85,11 @@ def _tensor_table(answer: Answer) -> RenderableType:
 def _way_table(answer: Answer) -> RenderableType:
     table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="dim")
     table.add_column("verdict", no_wrap=True)
-    table.add_column("reserved", justify="right", no_wrap=True)
+    table.add_column("needs", justify="right", no_wrap=True)
     table.add_column("change", justify="right", no_wrap=True)
     table.add_column("with", overflow="fold")
     for way in words.ways(answer):
         remark = "" if way.change == f"--{way.description}" else f" ({way.description})"
         change = Text.assemble(plain(way.change), plain(remark, "dim"))
-        table.add_row(plain(way.verdict, STYLES[way.tone]), way.reserved, way.saving, change)
+        table.add_row(plain(way.verdict, STYLES[way.tone]), way.needs, way.saving, change)
     return indented(table)

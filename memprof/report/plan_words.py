@@ -7,17 +7,17 @@ from memprof.planning.answer import Answer, Outcome
 from memprof.planning.cards import overhead
 from memprof.planning.replay import Tensors
 from memprof.report import figures
-from memprof.report.outcome import Headline
+from memprof.report.outcome import Headline, Tone
 from memprof.units import count_of, format_size
 
-TONES = {"fits": "good", "tight": "warning", "too_big": "error"}
+TONES: dict[str, Tone] = {"fits": "good", "tight": "warning", "too_big": "error"}
 
 
 @dataclass
 class Way:
     verdict: str
     tone: str
-    reserved: str
+    needs: str
     saving: str
     description: str
     change: str
@@ -34,9 +34,14 @@ def headline(answer: Answer) -> Headline:
     each = " on each GPU" if gpus > 1 else ""
     detail = (
         f"It needs {format_size(outcome.needed)} of {capacity}{each}: "
-        f"{format_size(prediction.peak_reserved)} reserved and "
+        f"{format_size(prediction.least_reserved)} reserved and "
         f"{format_size(overhead(gpus))} for CUDA itself."
     )
+    if prediction.reserved_if_pressed:
+        detail += (
+            f" PyTorch would reserve {format_size(prediction.peak_reserved)}, "
+            "but the rest is cache that it gives back when it must."
+        )
     if not outcome.fits_gpu:
         detail += (
             f" It would run out in {prediction.failing_phase}, "
@@ -103,20 +108,17 @@ def tensor_cells(group: Tensors) -> tuple[str, str, str]:
 
 
 def ways(answer: Answer) -> list[Way]:
-    before = answer.outcome.prediction
     rows = []
     for option in answer.options:
         outcome = option.outcome
-        saved = before.peak_reserved - outcome.prediction.peak_reserved
+        saved = answer.outcome.needed - outcome.needed
         saving = f"{'-' if saved > 0 else '+'}{format_size(abs(saved))}" if saved else "same"
         description = option.description
         if outcome.settings.offload or outcome.host_failing_phase:
             description += f"; the host needs {format_size(outcome.prediction.host_bytes)}"
-        reserved = format_size(outcome.prediction.peak_reserved)
+        needs = format_size(outcome.needed)
         tone = TONES[outcome.verdict]
-        rows.append(
-            Way(_short_verdict(outcome), tone, reserved, saving, description, option.change)
-        )
+        rows.append(Way(_short_verdict(outcome), tone, needs, saving, description, option.change))
     return rows
 
 

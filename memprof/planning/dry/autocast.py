@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from memprof.planning.dry import private
 from memprof.planning.dry.operators import convert, leaves
 
-Tensor = torch.Tensor
 _LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
 conv_transpose3d convolution cudnn_convolution cudnn_convolution_transpose prelu addmm addmv addr
 matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot

@@ -33,7 +33,8 @@ class Batches:
             self._image_tokens = self._count_image_tokens(model)
 
     def make(self, size: int) -> Batch:
-        task, batch = self._task, {}
+        task = self._task
+        batch: Batch = {}
         is_audio = self._main_input in ("input_values", "input_features")
         if is_audio:
             batch |= self._audio(size)

@@ -61,7 +61,7 @@ def answer_for(card: Card, gpus: int, ledger: Ledger) -> None:
         known = {f"{kind}_bytes.all.{when}": levels[when] for kind in kinds for when in levels}
         return collections.defaultdict(int, known)
 
-    shared = {
+    shared: dict[str, Any] = {
         **dict.fromkeys(("Stream", "Event", "stream", "current_stream", "default_stream"), Inert),
         **dict.fromkeys(("memory_allocated", "memory_reserved"), now),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), peak),

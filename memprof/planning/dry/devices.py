@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from memprof.planning.dry import private
 from memprof.planning.dry.start import is_gpu
 from memprof.planning.dry.tensors import GPU
 
-Tensor = torch.Tensor
 CUDA = torch.device("cuda", 0)
 # These would go on to load CUDA libraries, so they see the devices as they are.
 _INSIDERS = ("torch", "bitsandbytes", "deepspeed", "triton", "memprof")

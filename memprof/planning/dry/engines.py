@@ -12,7 +12,7 @@ from memprof.planning.dry.ledger import Ledger
 from memprof.planning.dry.operators import convert
 from memprof.planning.dry.optimizers import make_optimizer
 from memprof.planning.dry.tensors import GPU
-from memprof.planning.settings import Settings
+from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, Settings
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Context = contextlib.AbstractContextManager[Any]
@@ -77,6 +77,28 @@ class Replicated(Plain):
 
 
 class FullySharded(Plain):
+    _shards: torch.nn.ParameterList | None = None
+
+    def prepare(self, model: Any) -> None:
+        if self.settings.optimizer not in BITSANDBYTES_OPTIMIZERS:
+            return super().prepare(model)
+        self.ledger.assume("bitsandbytes works on each rank's shards, as it does under FSDP 1.")
+        self.model = self.wrap(model)
+        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self._shards = torch.nn.ParameterList(private.local_part(w).detach() for w in self._trained)
+        self.optimizer = make_optimizer(str(self.settings.optimizer), self._shards, self.ledger)
+        return None
+
+    def step(self) -> None:
+        if self._shards is not None:
+            for shard, weight in zip(self._shards, self._trained, strict=True):
+                shard.grad = private.local_part(weight.grad)
+        self.optimizer.step()
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+        self.model.zero_grad()
+
     def wrap(self, model: Any) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 

@@ -1,7 +1,6 @@
 """What transformers, accelerate, Lightning and DeepSpeed need in order to run a script dry."""
 
 import functools
-import importlib
 import inspect
 from typing import Any
 from unittest.mock import MagicMock
@@ -101,9 +100,9 @@ def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
             watcher.named_phase = None
             ledger.begin("other")
 
-    class EvaluatesBeforeTheEnd(
-        importlib.import_module("transformers.trainer_callback").TrainerCallback
-    ):  # type: ignore[misc]
+    from transformers.trainer_callback import TrainerCallback
+
+    class EvaluatesBeforeTheEnd(TrainerCallback):
         def __init__(self, trainer: Any) -> None:
             self._trainer: Any = trainer
 

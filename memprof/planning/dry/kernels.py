@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from memprof.planning.cards import Card
 from memprof.planning.dry import private
 from memprof.planning.dry.mode import DryRun
 from memprof.planning.dry.tensors import GPU
 
-aten, Tensor = torch.ops.aten, torch.Tensor
+aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8
 
@@ -108,7 +109,9 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     with private.no_torch_function():
         fused = train and 0 < p < 1 and x.numel() > 0 and x.device == GPU
     return (
-        aten.native_dropout(x, p, True)[0] if fused else aten.dropout.default.decompose(x, p, train)
+        aten.native_dropout(x, p, True)[0]
+        if fused
+        else private.decompose(aten.dropout.default, x, p, train)
     )
 
 
@@ -116,7 +119,7 @@ def _softmax(composite: Any, kernel: Any) -> Any:
     def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         if x.dtype == torch.float16 and dtype == torch.float32:
             return kernel(x, dim, True)  # with no fp32 copy of the input
-        return composite.decompose(x, dim, dtype)
+        return private.decompose(composite, x, dim, dtype)
 
     return softmax
 

@@ -164,7 +164,8 @@ class Ledger:
 
     def _name_gradients(self) -> None:
         """What backward made and did not release."""
-        start, unpaired = self.trace.stretches[-1].start, set()
+        start = self.trace.stretches[-1].start
+        unpaired: set[Allocation | None] = set()
         for event in self.trace.events[start:]:
             unpaired ^= {event}
         for event in unpaired.difference(self.trace.events[:start]):

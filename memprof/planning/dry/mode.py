@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from memprof.errors import InputError
 from memprof.planning.dry import guesses, private
@@ -26,7 +27,7 @@ from memprof.planning.dry.private import Operator
 from memprof.planning.dry.tensors import GPU, HOST, META, Layout, Tensors, dense, layout_of
 from memprof.units import KIB, MIB
 
-aten, Tensor = torch.ops.aten, torch.Tensor
+aten = torch.ops.aten
 
 # The largest tensors that keep values, and the most that they may take together.
 GUESSED_FLOATS, EXACT_FLOATS, INDICES, ALL_VALUES = KIB, 64 * KIB, 64 * MIB, 256 * MIB
@@ -86,7 +87,9 @@ class DryRun(private.DispatchMode):
             return operator(*args, **kwargs)
         if facts.kind is Kind.COMPOSITE:  # only under inference_mode do these arrive whole
             with self:
-                return self.composites.get(operator, operator.decompose)(*args, **kwargs)
+                if choice := self.composites.get(operator):
+                    return choice(*args, **kwargs)
+                return private.decompose(operator, *args, **kwargs)
         if facts.kind is Kind.COLLECTIVE:
             with self:
                 return private.call_cpu_kernel(operator, *args, **kwargs)
@@ -199,7 +202,9 @@ class DryRun(private.DispatchMode):
         def values(tensor: Tensor) -> Tensor:
             entry = entry_of(tensor)
             if call.facts.ignores_values:
-                return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)  # fmt: skip
+                return torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META
+                )
             if entry is not None and entry.hollow:
                 return guesses.stand_in(tensor, call.facts.name)
             return self.tensors.values(tensor)
@@ -293,9 +298,9 @@ def _positions(index: Any) -> list[Tensor | None]:
 
 def _keep_finite(values: Tensor) -> None:
     """Arithmetic on guesses must not trip a script's check for a diverged loss."""
-    if values.dtype.is_floating_point and values.dtype.itemsize > 1:
-        if values.nbytes <= GUESSED_FLOATS and 0 not in values.stride():
-            values.nan_to_num_(1.0, 1.0, -1.0)
+    is_float = values.dtype.is_floating_point and values.dtype.itemsize > 1
+    if is_float and values.nbytes <= GUESSED_FLOATS and 0 not in values.stride():
+        values.nan_to_num_(1.0, 1.0, -1.0)
 
 
 def _refusal(operator: Operator, reason: str) -> CannotRun:

@@ -115,7 +115,9 @@ class Model:
         if getattr(config, "quantization_config", None):
             self.assumptions.append("The checkpoint's own quantization is ignored: see --quantize.")
         remote = getattr(config, "auto_map", None) or {}
-        if request.trust_remote_code and (auto := next((a for a in _REMOTE_TASKS if a in remote), None)):  # fmt: skip
+        if request.trust_remote_code and (
+            auto := next((a for a in _REMOTE_TASKS if a in remote), None)
+        ):
             from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
             home = _folder_of(str(request.model))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from memprof.planning.dry import private
 from memprof.planning.dry.private import Operator
 from memprof.planning.dry.tensors import META, Layout, dense, layout_of
 
-Tensor = torch.Tensor
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ONLY_LOOK = {"is_same_size", "is_set_to", "is_pinned", "_has_compatible_shallow_copy_type"}
 _PLUMBING = {"profiler", "prim"}

@@ -131,6 +131,11 @@ def aten_names() -> list[str]:
     return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
+def decompose(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """By the C++ kernel that eager runs use: the compiler's Python ones make extra copies."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def call_cpu_kernel(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     """Skips dispatch modes for this operator, but not for the ones that it calls."""
     cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

@@ -26,7 +26,9 @@ def load_in_4bit(model: Any, ledger: Ledger, compute_dtype: Any, **options: Any)
             continue
         weight = layer.weight.data.t() if isinstance(layer, Conv1D) else layer.weight.data
         rows, columns = weight.shape
-        packed = bitsandbytes.nn.Linear4bit(columns, rows, False, compute_dtype, device="meta", **options)  # fmt: skip
+        packed = bitsandbytes.nn.Linear4bit(
+            columns, rows, False, compute_dtype, device="meta", **options
+        )
         packed.weight = bitsandbytes.nn.Params4bit(weight, module=packed, **options)
         packed.bias = layer.bias
         packed.support_avx512bf16_for_cpu = False

@@ -29,8 +29,16 @@ _SAVERS = {
     ],
     "transformers.trainer": [
         f"Trainer.{name}"
-        for name in "save_model _save_checkpoint _load_best_model save_state save_metrics "
-        "init_hf_repo push_to_hub create_model_card".split()
+        for name in [
+            "save_model",
+            "_save_checkpoint",
+            "_load_best_model",
+            "save_state",
+            "save_metrics",
+            "init_hf_repo",
+            "push_to_hub",
+            "create_model_card",
+        ]
     ],
     "peft.peft_model": ["PeftModel.save_pretrained"],
     "accelerate.accelerator": [

@@ -14,7 +14,7 @@ from memprof.planning.dry.ledger import Ledger, entry_of
 from memprof.planning.dry.mode import DryRun
 from memprof.planning.dry.tensors import GPU
 
-_libraries = []  # registrations end when their library is collected
+_libraries: list[Any] = []  # registrations end when their library is collected
 
 
 def start(card: Card, as_cuda: bool = True) -> DryRun:

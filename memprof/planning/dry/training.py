@@ -94,7 +94,10 @@ def _follow_trainer(network: Any, ledger: Ledger) -> None:
             module.layerdrop = 0.0
     if getattr(network.config, "pad_token_id", 0) is None:
         network.config.pad_token_id = 0  # scripts take it from their tokenizer
-    if network.config.is_encoder_decoder and getattr(network.config, "decoder_start_token_id", None) is None:  # fmt: skip
+    if (
+        network.config.is_encoder_decoder
+        and getattr(network.config, "decoder_start_token_id", None) is None
+    ):
         network.config.decoder_start_token_id = 0
 
 
