@@ -1,5 +1,7 @@
 """The CUDA caching allocator's counters. Nothing here synchronizes or creates a context."""
 
+import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,8 @@ from memprof.sources.source import Reading, Stack
 
 # A user's history has C++ frames too, by default. Without debug information their line is 0.
 _NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
+# NVIDIA's, on servers, Jetsons and WSL; then AMD's.
+DRIVER_FILES = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
 
 
 class _History:
@@ -99,6 +103,13 @@ class _DriverCounters:
                 self._capturing = False
 
         return capture_end
+
+
+def gpu_may_appear() -> bool:
+    """Goes by the driver's files, since asking torch can initialize CUDA and so break `fork`."""
+    if not torch.backends.cuda.is_built():
+        return False
+    return sys.platform != "linux" or any(map(os.path.exists, DRIVER_FILES))
 
 
 class CudaDevices:

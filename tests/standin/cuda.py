@@ -13,6 +13,7 @@ import memprof
 from memprof import torch_private
 from memprof.allocator import OutOfMemory
 from memprof.capture import stacks, tensors
+from memprof.sources import cuda as cuda_source
 from memprof.sources.cuda_peaks import PEAKS
 from memprof.sources.host import Host
 from standin import shim
@@ -196,6 +197,7 @@ class StandIn:
 
             return rss
 
+        self._patch(cuda_source, "DRIVER_FILES", (HERE,))
         self._patch(tensors, "key_of", key_of)
         self._patch(tensors, "device_name", device_name)
         self._patch(Host, "rss", without_devices(Host.rss))
