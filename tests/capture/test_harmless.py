@@ -108,9 +108,12 @@ def test_the_walk_finds_a_checkpoints_input_and_recomputes_nothing(reentrant):
         return value.sin().cos().sum()
 
     loss = checkpoint(block, batch().requires_grad_() * 2, use_reentrant=reentrant)
-    assert paths()["loss"].bytes >= 2 * 32 * 64 * 4
+    found = paths()["loss"].bytes
     assert len(calls) == 1
     loss.backward()
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):
+        pytest.skip("this torch cannot show a saved tensor without unpacking it")
+    assert found >= 2 * 32 * 64 * 4
 
 
 def test_the_walk_copes_with_every_kind_of_tensor():

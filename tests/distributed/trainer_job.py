@@ -33,13 +33,14 @@ if job.offload:
 options = ranks.trainer_options(job.engine, **zero)
 if job.offload:  # DeepSpeed's own CPU Adam would have to be compiled
     options["deepspeed"]["zero_force_ds_cpu_optimizer"] = False
+is_renamed = hasattr(transformers.TrainingArguments, "eval_strategy")  # in 4.41
+options["eval_strategy" if is_renamed else "evaluation_strategy"] = "steps"
 arguments = transformers.TrainingArguments(
     "out",
     max_steps=job.steps,
     per_device_train_batch_size=1,
     per_device_eval_batch_size=1,
     gradient_accumulation_steps=2,
-    eval_strategy="steps",
     eval_steps=job.steps // 2,
     logging_steps=job.steps // 2,
     save_strategy="no",

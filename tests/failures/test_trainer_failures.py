@@ -6,6 +6,7 @@ import shlex
 import pytest
 import torch
 import transformers
+from old_libraries import eval_strategy_name
 
 import memprof
 from memprof.cli import main
@@ -84,7 +85,7 @@ def test_the_printed_plan_command_runs(tmp_path, capsys):
 def test_the_evaluation_batch_is_to_blame_not_fragmentation(standin, tmp_path):
     standin(capacity=120 * MIB)
     config = transformers.BloomConfig(vocab_size=16384, hidden_size=16, n_layer=1, n_head=2)
-    options = {"per_device_eval_batch_size": 16, "eval_strategy": "steps", "eval_steps": 2}
+    options = {"per_device_eval_batch_size": 16, eval_strategy_name(): "steps", "eval_steps": 2}
     trainer = trainer_for(config, tmp_path, length=64, **options)
     with pytest.raises(torch.cuda.OutOfMemoryError):
         trainer.train()

@@ -12,6 +12,9 @@ from pathlib import Path
 from memprof.cli import main
 from memprof.profiler import Profiler
 
+sys.path.append(str(Path(__file__).parent.parent))
+from old_libraries import accept_eval_strategy
+
 Profiler._write_report = lambda self: None
 importlib.import_module("torch._dynamo")  # every optimizer does
 
@@ -19,6 +22,7 @@ for script in map(Path, sys.argv[2:]):
     for name, module in {"transformers": "transformers.trainer", "lightning": "lightning"}.items():
         if name in script.read_text():
             importlib.import_module(module)
+    accept_eval_strategy()
     folder = Path(sys.argv[1], script.name)
     folder.mkdir()
     gc.collect()

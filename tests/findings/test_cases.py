@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from old_libraries import is_older
 
 import memprof
 
@@ -129,7 +130,13 @@ def fixed_runs(tmp_path_factory):
     return run_all([sources / name for name in FIXES], tmp_path_factory.mktemp("fixed-runs"))
 
 
+def skip_if_it_cannot_run(name):
+    if name == "trainer_vision_language.py" and is_older("transformers", "4.47"):
+        pytest.skip("its inputs are those of LLaVA from transformers 4.47 on")
+
+
 def report(folder):
+    skip_if_it_cannot_run(folder.name)
     result = memprof.load(folder).to_dict()
     assert (result["status"], result["notices"]) == ("finished", []), (folder / "log").read_text()
     return result
@@ -186,6 +193,7 @@ def test_a_chain_of_graph_nodes_is_host_memory_and_no_tensor_leak(runs):
 
 @pytest.mark.parametrize("name", FIXES)
 def test_each_finding_is_said_once_during_the_run(runs, name):
+    skip_if_it_cannot_run(name)
     assert (runs / name / "log").read_text().count("memprof: ") == len(TRUTH[name]["expect"])
 
 
@@ -195,6 +203,7 @@ def test_the_healthy_reference_cases_hear_nothing_during_the_run(runs):
 
 
 def test_one_run_of_a_vision_language_model_gets_all_its_answers(runs):
+    skip_if_it_cannot_run("trainer_vision_language.py")
     run = memprof.load(runs / "trainer_vision_language.py")
     found = {finding.kind: finding for finding in run.findings}
     leak = found["leak"]

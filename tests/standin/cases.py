@@ -28,6 +28,8 @@ def run_in_child(script, folder):
 
 
 def main(folder):
+    from old_libraries import accept_eval_strategy
+
     from standin import shim
 
     shim.load()
@@ -37,6 +39,7 @@ def main(folder):
         for module in libraries_of(script):
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
+        accept_eval_strategy()
         gc.collect()
         if not (child := os.fork()):
             run_in_child(script, folder)
