@@ -49,9 +49,10 @@ class Plan:
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 self.cpu = max(self.cpu, sum(sum(p.cpu_times()[:4]) for p in family))
-                # RSS counts the pages that a fork shares once for each process: an upper bound.
-                self.ram = max(self.ram, sum(p.memory_info().rss for p in family))
-            time.sleep(0.1)
+                # PSS divides the pages that forks share; without it, RSS is an upper bound.
+                sizes = [p.memory_full_info() for p in family]
+                self.ram = max(self.ram, sum(getattr(size, "pss", size.rss) for size in sizes))
+            time.sleep(0.5)
 
 
 def main() -> int:

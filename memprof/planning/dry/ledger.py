@@ -18,6 +18,7 @@ GUESSES_LISTED = 8
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "deepspeed")
+_files: dict[str, tuple[str | None, bool, bool]] = {}
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "eval": "activations"}
 
 
@@ -178,12 +179,21 @@ def _caller() -> tuple[str, bool]:
     frame: Any = sys._getframe(2)
     by_engine = in_model = False
     while frame is not None:
-        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-        in_model = in_model or module.startswith("torch.nn.modules")
-        by_engine = by_engine or (not in_model and module.startswith(_ENGINES))
-        if module.endswith(("planning.worker", "dry.training")):
-            break
-        if not file.startswith((_TORCH, _OWN, "<frozen")):
-            return f"{os.path.basename(file)}:{frame.f_lineno}", by_engine
+        file = frame.f_code.co_filename
+        if file not in _files:
+            _files[file] = _classify(file, frame.f_globals.get("__name__", ""))
+        name, is_layer, is_engine = _files[file]
+        in_model |= is_layer
+        by_engine |= is_engine and not in_model
+        if name is not None:
+            return name and f"{name}:{frame.f_lineno}", by_engine
         frame = frame.f_back
     return "", by_engine
+
+
+def _classify(file: str, module: str) -> tuple[str | None, bool, bool]:
+    """The name is None for a file to look past, and empty where the dry run itself begins."""
+    name = None if file.startswith((_TORCH, _OWN, "<frozen")) else os.path.basename(file)
+    if module.endswith(("planning.worker", "dry.training")):
+        name = ""
+    return name, module.startswith("torch.nn.modules"), module.startswith(_ENGINES)

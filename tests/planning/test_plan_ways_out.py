@@ -1,0 +1,54 @@
+"""One plan that does not fit: its ways out, and how it shows itself."""
+
+import pytest
+from predictions import llama, predict, write_config
+
+import memprof
+
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+OPTIONS = {"gpu": "2GB", "seq_len": 1024, "eval_batch_size": 1, "attention": "eager"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_config(tmp_path_factory.mktemp("ways") / "<b>model", **llama(512))
+
+
+@pytest.fixture(scope="module")
+def plan(model):
+    return memprof.plan(model, **OPTIONS)
+
+
+def test_ways_out_come_least_invasive_first(plan):
+    assert (plan.verdict, plan.fits, plan.failing_phase) == ("too_big", False, "forward")
+    first = [option["change"].split()[0] for option in plan.options[:4]]
+    assert first == ["--batch-size", "--checkpointing", "--attention", "--precision"]
+    assert plan.options[0]["fits"]
+
+
+def test_a_way_out_and_the_largest_batch_hold_when_planned_themselves(plan, model):
+    _, size, _, accumulation = plan.options[0]["change"].split()
+    assert int(size) * int(accumulation) == 8
+    cases = {
+        "way": {"batch_size": int(size), "grad_accum": int(accumulation)},
+        "largest": {"batch_size": plan.largest_batch_size},
+        "larger": {"batch_size": plan.largest_batch_size + 1},
+    }
+    again = predict({name: {"model": model, **OPTIONS, **case} for name, case in cases.items()})
+    assert again["way"]["peak_reserved"] == plan.options[0]["peak_reserved"]
+    assert again["largest"]["fits"] and not again["larger"]["fits"]
+
+
+def test_the_text_is_marked_as_a_prediction_and_shows_the_defaults(plan):
+    text = str(plan)
+    assert text.startswith("memprof: Does not fit one GPU of 2.00 GiB. (a prediction")
+    for words in ("defaults", "batch-size 8", "float32 [8, 8, 1024, 1024]", "host RAM", "ways out"):
+        assert words in text
+
+
+def test_a_notebook_gets_a_chart_and_no_markup_from_the_user(plan):
+    page = plan._repr_html_()
+    assert "<svg" in page and "prediction" in page and "--checkpointing" in page
+    assert "&lt;b&gt;model" in page and "<b>model" not in page
