@@ -137,14 +137,17 @@ def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:
     jumps = np.flatnonzero(jumped)
     starts = [int(jump) for jump in jumps[:6] if jump <= rows[1] - first]
     candidates = {(int(later) - start, start) for start in starts for later in jumps[:24]}
+    rate = increments[-1] / (last - rows[-2])
+    is_steady = rate > 0 and _in_proportion(increments[1:], np.diff(rows)[1:])
+    if is_steady and (changes[rows[1] - first :] > 0).mean() > 0.8:
+        candidates = set()  # evenly spaced looks would bear out any period that divides them
     for period, start in sorted(c for c in candidates if c[0] > 1):
         due = np.arange(start, len(jumped), period)
         counts = np.diff(np.searchsorted(due, rows - first, side="right"))
         if jumped[due].all() and _in_proportion(increments, counts):
             return _Rhythm(period, first + start, len(due), 2 * period + 2)
 
-    rate = increments[-1] / (last - rows[-2])
-    if rate > 0 and _in_proportion(increments[1:], np.diff(rows)[1:]):
+    if is_steady:
         steps = min(round(int(amounts[-1] - amounts[0]) / rate), last - first + 1)
         return _Rhythm(1, max(last - steps + 1, first), max(steps, 1), 4)
     lower_edge = np.minimum.accumulate(signal[first : last + 1][::-1])[::-1]

@@ -101,7 +101,7 @@ def take_census(state: State, library_modules: set[str] | None) -> Census:
 class _Walk:
     def __init__(self, state: State) -> None:
         self.holders: dict[str, dict[Key, Held]] = {}
-        self.reached = dict(state.storages)
+        self.reached = {key: n for key, n in state.storages.items() if key not in state.may_leak}
         self.seen: set[int] = set()
         self.complete = True
         self._alive: list[Any] = []  # so that no id in `seen` is reused

@@ -32,6 +32,7 @@ QUIET_STEPS = 256
 TRACED_EVALUATIONS = 2
 CHECKED_EVALUATIONS = 4
 MOST_DEEP_SEARCHES = 3
+MOST_FRESH_STARTS = 8
 MOST_EVAL_LOOKS = 4
 HOST_GROWTH = 64 * MIB
 
@@ -60,7 +61,7 @@ class Investigator:
         self._appointments = set(FIRST_LOOKS)
         self._has_traced = self._has_risen = self._has_moved = self._searched_libraries = False
         self._look_row = self._episode_row = self._suspicion_row = self._rss_at_look = 0
-        self._look_time = time.monotonic()
+        self._look_time, self._fresh_starts = time.monotonic(), 0
         self._evaluations = self._eval_looks = self._deep_searches = self._trace_until = 0
 
     def census(self) -> tuple[int, int]:
@@ -175,6 +176,8 @@ class Investigator:
             holders = device.watchlist.update(census, now, row, blocks)
             self._journal.event(Look(index, holders, census.complete))
             device.floor_at_look = now.requested
+            if device.watchlist.has_new_suspect and self._fresh_starts < MOST_FRESH_STARTS:
+                self._episode_row, self._fresh_starts = row, self._fresh_starts + 1
             for key in device.watchlist.grown:
                 self.alerts.holder_grew(key.path, len(device.watchlist.watched[key].grew_at))
             if self._has_lost_track(device):

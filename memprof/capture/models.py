@@ -11,7 +11,7 @@ import torch
 
 from memprof import torch_private
 from memprof.capture import tensors, zero
-from memprof.capture.attributes import class_name, instance_dict
+from memprof.capture.attributes import all_instances, class_name, instance_dict
 
 IDLE_STEPS = 16  # after this long unused, a model is just more tensors that someone holds
 _ADAM_HOMES = ("torch.optim.adam", "torch.optim.adamw", "deepspeed.ops.adam.")
@@ -38,6 +38,7 @@ class State:
     optimizer_state: Counter[str] = field(default_factory=Counter)
     storages: dict[tensors.StorageKey, int] = field(default_factory=dict)
     weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    may_leak: set[tensors.StorageKey] = field(default_factory=set)  # among the storages
     # Only after a search: the parameters that get a gradient, and state that is yet to be created.
     trainable: Counter[str] = field(default_factory=Counter)
     to_come: Counter[str] = field(default_factory=Counter)
@@ -115,7 +116,7 @@ class Models:
             optimizers = self.optimizers(row)
             weights = [p for module in modules for p in parameters_of(module)]
             if search:
-                unused = _instances_of(torch.nn.Parameter, torch.optim.Optimizer)
+                unused = all_instances(torch.nn.Parameter) + all_instances(torch.optim.Optimizer)
                 weights += filter(tensors.is_tensor, unused)
                 optimizers += [o for o in unused if "param_groups" in instance_dict(o)]
                 wrappers += [o for o in gc.get_objects() if zero.is_wrapper(o)]
@@ -137,9 +138,7 @@ class Models:
             # What an optimizer updates in place of the model's own weights is a master copy.
             state.count(state.optimizer_state, optimized)
             for optimizer in optimizers:
-                for entry in list(instance_dict(optimizer).get("state", {}).values()):
-                    found = tensors.tensors_in(entry, "")
-                    state.count(state.optimizer_state, (tensor for _, tensor in found))
+                _count_state_of(optimizer, state)
             if search:
                 # A reference model may require gradients and never get any. ZeRO's are in buffers.
                 learning = {id(p): p for p in optimized if tensors.requires_grad(p)}
@@ -148,14 +147,15 @@ class Models:
         return state
 
 
-def _instances_of(*kinds: type) -> list[Any]:
-    # A DTensor that stands for a parameter only claims to be one.
-    return [
-        found
-        for found in gc.get_objects()
-        if issubclass(type(found), kinds)
-        or (tensors.is_tensor(found) and instance_dict(found).get("_is_param"))
-    ]
+def _count_state_of(optimizer: Any, state: State) -> None:
+    """A list in an optimizer's state can grow for ever, unless it is bounded as L-BFGS's is."""
+    attributes = instance_dict(optimizer)
+    is_bounded = "history_size" in attributes.get("defaults", {})
+    for entry in list(attributes.get("state", {}).values()):
+        for name, tensor in tensors.tensors_in(entry, ""):
+            state.count(state.optimizer_state, [tensor])
+            if name.endswith("]") and not is_bounded:
+                state.may_leak.update(map(tensors.key_of, tensors.storages_of(tensor)))
 
 
 def _copies_gradients(module: Any) -> bool:

@@ -29,6 +29,7 @@ class Watchlist:
     def __init__(self, device: str, landmarks: Landmarks) -> None:
         self.watched: dict[Key, Watched] = {}
         self.grown: list[Key] = []  # at the last look
+        self.has_new_suspect = False
         self._device = device
         self._landmarks = landmarks
         self._last: dict[Key, _Amounts] | None = None
@@ -98,7 +99,7 @@ class Watchlist:
     def _note_changes(
         self, before: dict[Key, _Amounts], after: dict[Key, _Amounts], row: int
     ) -> None:
-        self.grown = []
+        self.grown, known = [], set(self.watched)
         for key in before.keys() | after.keys():
             old, new = before.get(key, (0, 0, 0)), after.get(key, (0, 0, 0))
             if old == new:
@@ -117,6 +118,7 @@ class Watchlist:
         kept = sorted(self.watched, key=promise, reverse=True)[:MOST_WATCHED]
         self.watched = {key: self.watched[key] for key in kept}
         self.grown = [key for key in kept if key in self.grown]
+        self.has_new_suspect = not known.issuperset(self.grown)
 
     def _phase_of(self, blocks: list[tuple[int, Stack]]) -> str | None:
         by_stack: Counter[Stack] = Counter()
