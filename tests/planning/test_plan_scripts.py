@@ -91,7 +91,9 @@ def test_operators_behave_as_on_cuda(plan, script):
         with torch.autocast("cpu"):
             assert (x @ x).dtype == torch.float32
         q = torch.randn(1, 8, 8192, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        assert kept_by(lambda: F.scaled_dot_product_attention(q, q, q, dropout_p=0.1)) < 2 * q.nbytes
+        attend = F.scaled_dot_product_attention
+        assert kept_by(lambda: attend(q, q, q, dropout_p=0.1)) < 2 * q.nbytes
+        assert kept_by(lambda: F.dropout(x, 0.0)) == kept_by(lambda: F.dropout(x, 0.5, False)) == 0
 
         ids = torch.arange(12, device="cuda").view(3, 4)
         ids[0] = 7

@@ -118,8 +118,11 @@ def describe(values: Any, found: list[Tensor]) -> tuple[Any, ...]:
 
 def result_layouts(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """The operator's result, with a `Layout` or an `Input` in place of each tensor."""
-    if rule := _RULES.get(facts_of(operator).name):
-        return rule(*args, **kwargs)
+    name = facts_of(operator).name
+    if name in _RULES:
+        return _RULES[name](*args, **kwargs)
+    if name in _ATTENTION and not private.has_kernel(operator.name(), "Meta"):
+        return _ATTENTION[name](*args)
     twins: list[Tensor] = []
 
     def twin(tensor: Tensor) -> Tensor:
@@ -163,6 +166,37 @@ def _fused_rms_norm_backward(
     return tuple(dense(t.dtype, *t.shape) if on and t is not None else None for t, on in wanted)
 
 
+def _by_token(tensor: Tensor, width: int | None = None) -> Layout:
+    """Attention kernels store [batch, token, head, width], and return it with heads second."""
+    batch, heads, length, own = tensor.shape
+    stored = torch.empty(batch, length, heads, width or own, dtype=tensor.dtype, device=META)
+    return layout_of(stored.transpose(1, 2))
+
+
+def _flash(query: Tensor, key: Tensor, *_: Any) -> Any:
+    seed, sums = dense(torch.int64), dense(torch.float32, *query.shape[:3])
+    lengths = query.shape[2], key.shape[2]
+    return _by_token(query), sums, None, None, *lengths, seed, seed, dense(query.dtype, 0)
+
+
+def _efficient(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Any:
+    seed, sums = dense(torch.int64), dense(torch.float32, *query.shape[:3])
+    return _by_token(query, value.shape[-1]), sums, seed, seed
+
+
+def _efficient_backward(*args: Any) -> Any:
+    bias, wanted = args[4], args[10]
+    of_bias = dense(bias.dtype, *bias.shape) if bias is not None and wanted[3] else None
+    return *map(_by_token, args[1:4]), of_bias
+
+
+# Older releases of torch have no meta kernels for these.
+_ATTENTION: dict[str, Callable[..., Any]] = {
+    "_scaled_dot_product_flash_attention": _flash,
+    "_scaled_dot_product_flash_attention_backward": lambda *args: tuple(map(_by_token, args[1:4])),
+    "_scaled_dot_product_efficient_attention": _efficient,
+    "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+}
 _RULES: dict[str, Callable[..., Any]] = {
     "_grouped_mm": _grouped_mm,
     "_fused_rms_norm": _fused_rms_norm,

@@ -176,18 +176,15 @@ def join_fake_group(ranks: int) -> None:
 
 
 def fsdp2() -> Any:
-    for module in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
-        if find(module, "fully_shard"):
-            return importlib.import_module(module)
-    return need("torch.distributed.fsdp", "fully_shard")
+    if not find("torch.distributed.fsdp", "fully_shard"):  # before that, it insists on CUDA streams
+        raise InputError(
+            f"planning FSDP needs torch 2.6 or later, not {torch.__version__}: upgrade"
+        )
+    return torch.distributed.fsdp
 
 
 def place_fsdp_on(device: torch.device) -> None:
-    for package in ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp"):
-        for module in (
-            f"{package}._fully_shard",
-            f"{package}._fsdp_init",
-            f"{package}.fully_shard",
-        ):
-            if find(module, "_get_device_from_mesh"):
-                vars(importlib.import_module(module))["_get_device_from_mesh"] = lambda _: device
+    for name in ("_fully_shard", "_fsdp_init"):
+        module = f"torch.distributed.fsdp._fully_shard.{name}"
+        if find(module, "_get_device_from_mesh"):
+            vars(importlib.import_module(module))["_get_device_from_mesh"] = lambda _: device
