@@ -14,23 +14,30 @@ MOST_LANDMARKS = 256
 class Landmarks:
     def __init__(self) -> None:
         # A wrapped call such as backward changes phase twice at one stack: inside, and after.
-        self._phases: dict[Stack, tuple[str, str]] = {}
+        self._phases: dict[Stack, tuple[str | None, str]] = {}
         self._open: list[Stack] = []  # calls that the program may still be inside
+        self._last: Stack = ()
 
     def add(self, stack: Stack, phase: str) -> None:
         self._open = [outer for outer in self._open if stack[: len(outer)] == outer]
+        is_returning = len(stack) < len(self._last) and self._last[: len(stack)] == stack
+        self._last = stack
         if stack in self._open:
             self._open.remove(stack)
             self._phases[stack] = (self._phases[stack][0], phase)
         elif stack in self._phases or len(self._phases) < MOST_LANDMARKS:
-            self._open.append(stack)
-            self._phases[stack] = (phase, phase)
+            if is_returning:  # a change only at a call's end says nothing of its inside
+                self._phases[stack] = (self._phases.get(stack, (None,))[0], phase)
+            else:
+                self._open.append(stack)
+                self._phases[stack] = (phase, phase)
 
     def phase_of(self, allocation: Stack) -> str | None:
         allocation = without_own_frames(allocation)
         if not self._phases:
             return None
-        around = [stack for stack in self._phases if allocation[: len(stack)] == stack]
+        calls = (stack for stack, (inside, _) in self._phases.items() if inside)
+        around = [stack for stack in calls if allocation[: len(stack)] == stack]
         if around:
             return self._phases[max(around, key=len)][0]
         earlier = [stack for stack in self._phases if _runs_before(stack, allocation)]
