@@ -187,7 +187,7 @@ class Profiler:
 
     def _write_versions(self) -> None:
         loaded: dict[str, ModuleType | None] = {name: sys.modules.get(name) for name in _LIBRARIES}
-        versions = {name: str(vars(m).get("__version__")) for name, m in loaded.items() if m}
+        versions = {name: _version_of(module) for name, module in loaded.items() if module}
         allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get(
             "PYTORCH_ALLOC_CONF"
         )
@@ -256,3 +256,10 @@ def _forget_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def _version_of(module: ModuleType) -> str | None:
+    """Older transformers keep it in a table of their lazy module."""
+    names = vars(module)
+    version = names.get("__version__") or names.get("_objects", {}).get("__version__")
+    return None if version is None else str(version)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate.state import GradientState
+from old_libraries import is_older
 from recorded import (
     EVERY_PHASE,
     only_recording,
@@ -226,6 +227,8 @@ def test_del_trainer_frees_the_model_without_the_garbage_collector(tmp_path, way
         profiled = survives(WAYS_IN[way](tmp_path))
     finally:
         gc.enable()
+    if unprofiled and is_older("transformers", "5"):
+        pytest.skip("this Trainer is in a reference cycle even without memprof")
     assert (unprofiled, profiled) == (False, False)
 
 
