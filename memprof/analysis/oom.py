@@ -108,7 +108,7 @@ def _unattributed_growth(series: DeviceSeries, least: int) -> Growth | None:
 
 def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Finding:
     figures = figures_of(failure)
-    cause, step = _cause(figures), failing_step(failure.step, failure.phase)
+    cause, step = _cause(failure, figures), failing_step(failure.step, failure.phase)
     growth = None
     if cause in ("capacity", "host_oom", "unknown"):
         growth = growth_behind(recording, failure.device_name, others, _shortfall(figures))
@@ -158,7 +158,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
 def _survived(failures: list[Failure], recording: Recording) -> Finding:
     last = failures[-1]
     figures, step = figures_of(last), failing_step(last.step, last.phase)
-    cause = _cause(figures)
+    cause = _cause(last, figures)
     errors = count_of(len(failures), "out-of-memory error")
     summary = f"The program caught {errors}{', the last' * (len(failures) > 1)}"
     summary += during(last.phase, step)
@@ -185,7 +185,9 @@ def _survived(failures: list[Failure], recording: Recording) -> Finding:
     )
 
 
-def _cause(figures: Figures) -> str:
+def _cause(failure: Failure, figures: Figures) -> str:
+    if cause_of(figures) == "fragmentation" and oom_advice.state_cannot_fit(failure, figures):
+        return "capacity"
     if figures.requested is not None or figures.backend == "cpu":
         return cause_of(figures)
     # cuBLAS and NCCL do not say how much they wanted, but the recording says who held the device.
@@ -200,6 +202,8 @@ def _shortfall(figures: Figures) -> int:
 
 
 def _reason(cause: str, figures: Figures) -> str:
+    if cause == "capacity" and cause_of(figures) == "fragmentation":
+        return "The cache is fragmented too, but weights, gradients and optimizer state cannot fit."
     if cause != "host_oom":
         return reason(cause, figures)
     requested, capacity = figures.requested or 0, figures.capacity or 0

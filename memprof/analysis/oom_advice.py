@@ -38,13 +38,18 @@ def advise(
         return f"cannot help: {_WHY_NOT[phase]}.", fix
     if phase == "eval":
         return _for_evaluation(failure, figures, recording)
-    state, limit = _state_bytes(failure), _limit(figures)
-    if limit and state > limit:
-        why = f"weights, gradients and optimizer state alone need {format_size(state)}"
+    if state_cannot_fit(failure, figures):
+        state = format_size(_state_bytes(failure))
+        why = f"weights, gradients and optimizer state alone need {state}"
         return f"cannot help: {why}.", _LESS_STATE
     if _batch_size(failure) == 1:
         return "cannot help: it is already 1.", _at_batch_size_one(recording)
     return "can help.", fix
+
+
+def state_cannot_fit(failure: Failure, figures: Figures) -> bool:
+    limit = _limit(figures)
+    return limit is not None and _state_bytes(failure) > limit
 
 
 def state_rows(failure: Failure, figures: Figures, recording: Recording) -> list[tuple[str, str]]:

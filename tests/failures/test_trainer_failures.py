@@ -6,7 +6,7 @@ import shlex
 import pytest
 import torch
 import transformers
-from old_libraries import eval_strategy_name
+from old_libraries import eval_strategy_name, is_older
 
 import memprof
 from memprof.cli import main
@@ -114,4 +114,7 @@ def test_auto_find_batch_size_cannot_shrink_the_optimizer(standin, tmp_path):
     with pytest.raises((RuntimeError, KeyError)):
         trainer.train()
     findings = [finding for finding in memprof.load(tmp_path).findings if finding.kind == "oom"]
-    assert findings and findings[0].phase.startswith("optimizer")
+    assert {finding.cause for finding in findings} == {"capacity"}
+    # In 4.40 the retry may fail sooner, beside the moments that the first attempt left.
+    blamed = findings[-1 if is_older("transformers", "4.41") else 0]
+    assert blamed.phase.startswith("optimizer")
