@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import ranks
+from old_libraries import is_older
 
 import memprof
 
@@ -31,6 +32,8 @@ JOBS = {
     params=[pytest.param(job, marks=[needs_deepspeed] * ("zero" in job)) for job in JOBS],
 )
 def job(request, tmp_path_factory):
+    if request.param == "fsdp2" and is_older("torch", "2.6"):
+        pytest.skip("Trainer's FSDP2 needs torch 2.6")
     folder = tmp_path_factory.mktemp("job")
     arguments = [*request.param.split(), "--steps", STEPS, "--leak-on", 1]
     done = ranks.run_ranks(["-m", "memprof", "run", HERE / "trainer_job.py", *arguments], folder)
