@@ -182,7 +182,7 @@ class Investigator:
                 self.alerts.holder_grew(key.path, len(device.watchlist.watched[key].grew_at))
             if self._has_lost_track(device):
                 self._deep_searches += 1
-                if path := find_cycle(source.name, census.reached):
+                if path := find_cycle(source.name, census.reached, blocks()):
                     sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, census, blocks()))
                     self._journal.event(Cycle(index, Holder(path, "", 0, 0, sites=sites)))
                     device.has_cycle = True

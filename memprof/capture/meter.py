@@ -11,7 +11,7 @@ from memprof.capture.attributes import all_instances
 from memprof.capture.journal import Journal
 from memprof.recording.schema import Device
 from memprof.sources.cpu import CensusSource, CpuSource
-from memprof.sources.cuda import CudaDevices
+from memprof.sources.cuda import CudaDevices, gpu_may_appear
 from memprof.sources.source import Reading, Source
 
 # By device index: the values of schema.PHASE_COLUMNS.
@@ -59,7 +59,7 @@ class Meter:
         self._unmeasured = "unknown"
         self.find_gpus()
         # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
-        if not self.sources and not torch.backends.cuda.is_built():
+        if not self.sources and not gpu_may_appear():
             self._start_cpu()
 
     def find_gpus(self) -> None:

@@ -112,6 +112,9 @@ class PhaseMachine:
     # Backward and optimizers
 
     def backward_begins(self, roots: Any) -> None:
+        if not (self._meter.sources or self._step_has_begun or self._listener.rows):
+            found = tensors.tensors_in(roots, "")  # no module has said which device is in use
+            self._meter.model_runs_on({tensors.device_name(root) for _, root in found})
         if self._passes is None and self._ends_unmarked_step(learns=True, model=None):
             self._emit_step(None)  # no model call was seen, so it ended with the last backward
         if self._passes is None and not self._named:
@@ -303,6 +306,8 @@ class PhaseMachine:
             weights = [*parameters_of(module), *torch.nn.Module.buffers(module)]
             self._meter.model_runs_on({tensors.device_name(weight) for weight in weights})
             self._meter.adopt(weights)
+            if self._passes is not None:  # a device may be new to the meter
+                self._passes.start = self._meter.latest | self._passes.start
         return model
 
     def _note_possible_eval_batch(
@@ -327,7 +332,7 @@ class PhaseMachine:
 
 def _decodes_next_token(inputs: Inputs, kwargs: dict[str, Any]) -> bool:
     """One `generate()` is one step, however many tokens it makes."""
-    if kwargs.get("past_key_values") is None and kwargs.get("cache") is None:
+    if all(kwargs.get(name) is None for name in ("past_key_values", "cache", "encoder_outputs")):
         return False
     shapes = tensors.shapes_of([item for item in inputs if item[0].endswith("input_ids")])
     return any(shape[-1] == 1 for shape in shapes.values())

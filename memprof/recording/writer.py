@@ -70,12 +70,12 @@ class Writer:
         self._write_unless_deferred()
 
     def set_phase(self, step: int, phase: str) -> None:
-        """Only the start of the slot, at a fraction of the cost. `set_slot` reports trouble."""
+        """Only the start of the slot, at a fraction of the cost."""
         if not self._deferred and self._descriptor is not None:
             try:
                 _write_at(self._descriptor, encode_slot_start(step, phase), self._slot_offset)
-            except OSError:
-                self._deferred = True
+            except OSError as error:
+                self._failed(error)
 
     def tend(self) -> None:
         """Work off the backlog, and bring back a file that was deleted."""
@@ -139,8 +139,7 @@ class Writer:
             if slot is not None:
                 _write_at(self._descriptor, slot, self._slot_offset)
         except OSError as error:
-            self._deferred = True
-            self._trouble(error.strerror or str(error))
+            self._failed(error)
 
     def _restore(self, deleted: int) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -154,6 +153,10 @@ class Writer:
             raise
         os.dup2(descriptor, deleted, inheritable=False)  # `set_phase` may be using that number
         os.close(descriptor)
+
+    def _failed(self, error: OSError) -> None:
+        self._deferred = True
+        self._trouble(error.strerror or str(error))
 
     def _trouble(self, cause: str) -> None:
         if not self.has_warned:

@@ -306,3 +306,25 @@ def test_where_saved_tensors_cannot_be_read_a_growing_graph_still_gets_the_blame
             total = total + (batch() * weight).sum()
             steps(1)
     assert [(finding.kind, finding.holder) for finding in prof.run.findings] == [("leak", "total")]
+
+
+def test_old_garbage_is_not_blamed_for_growth_that_the_walk_cannot_reach(
+    tmp_path, steps, monkeypatch
+):
+    class Node:
+        pass
+
+    monkeypatch.setattr("memprof.torch_private.saved_by", lambda node: ())
+    weight, total = torch.ones(64, requires_grad=True), 0
+    gc.disable()
+    try:
+        node = Node()
+        node.itself, node.rows = node, batch(4096)
+        del node
+        with memprof.profile(tmp_path) as prof:
+            for _ in range(30):
+                total = total + (batch() * weight).sum()
+                steps(1)
+    finally:
+        gc.enable()
+    assert [(finding.kind, finding.holder) for finding in prof.run.findings] == [("leak", "total")]

@@ -261,3 +261,19 @@ def test_the_environment_can_turn_everything_off(tmp_path, model, optimizer, mon
         assert torch.nn.Module.__call__ is torch.nn.Module._wrapped_call_impl
         train(model, optimizer, 1)
     assert (list(tmp_path.iterdir()), prof.run.findings) == ([], [])
+
+
+def test_on_a_machine_with_a_gpu_a_cpu_run_is_counted_from_its_first_use(
+    tmp_path, model, monkeypatch
+):
+    monkeypatch.setattr("memprof.capture.meter.gpu_may_appear", lambda: True)
+    with memprof.profile(tmp_path / "eval") as prof, prof.phase("eval"), torch.no_grad():
+        for _ in range(3):
+            model(batch())
+    assert recording_in(tmp_path / "eval").last(schema.Evaluation).batches == 3
+
+    weight = torch.randn(64, 64, requires_grad=True)
+    with memprof.profile(tmp_path / "bare"):
+        for _ in range(3):
+            (batch() @ weight).sum().backward()
+    assert rows_of(recording_in(tmp_path / "bare"), "backward") == [0, 1, 2]
