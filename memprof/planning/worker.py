@@ -20,6 +20,7 @@ from memprof.planning.trace import Trace
 from memprof.planning.ways_out import Search, add_allocator_option
 
 AT_ONCE = 2
+ALONE_FROM = 20e9  # parameters: two dry runs of a larger model can pass 2 GiB of RAM
 Send = Callable[[str, Any], None]
 
 
@@ -96,6 +97,7 @@ def plan_model(request: Request, send: Send, ways_out: bool) -> Answer:
     model = Model(request)
     settings = model.with_defaults(request.settings)
     dry_runs = Forks(request, settings, lambda each: dry_run(request, model, each), send)
+    dry_runs.at_once = AT_ONCE if model.parameters < ALONE_FROM else 1
     (outcome,) = dry_runs([settings])
     if isinstance(outcome, str):
         raise InputError(outcome)
@@ -114,13 +116,14 @@ class Forks:
     ) -> None:
         self._request, self._base, self._dry_run, self._send = request, base, dry_run, send
         self._known: dict[Settings, Outcome | str] = {}
+        self.at_once = 1
         self._context = multiprocessing.get_context("fork")
 
     def __call__(self, wanted: Sequence[Settings]) -> list[Outcome | str]:
         waiting = [settings for settings in dict.fromkeys(wanted) if settings not in self._known]
         running: dict[Any, tuple[Settings, Any]] = {}
         while waiting or running:
-            while waiting and len(running) < AT_ONCE:
+            while waiting and len(running) < self.at_once:
                 settings = waiting.pop(0)
                 if problem := objection(settings, self._request.card) or _import_for(settings):
                     self._known[settings] = problem

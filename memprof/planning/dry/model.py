@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto
 from memprof.errors import InputError
 from memprof.planning.dry import private
 from memprof.planning.dry.ledger import entry_of
-from memprof.planning.dry.naming import describe
+from memprof.planning.dry.naming import describe, parameter_count
 from memprof.planning.settings import Request, Settings
 
 LONGEST_DEFAULT = 2048
@@ -55,7 +55,7 @@ class Model:
         self.text_config = text_config_of(self.config)
         with torch.device("meta"):
             outline = self.build(torch.float32, None)
-        self.subject = describe(outline)
+        self.subject, self.parameters = describe(outline), parameter_count(outline)
         self.has_sdpa = bool(getattr(outline, "_supports_sdpa", False))
         self._attention = getattr(outline.config, "_attn_implementation", None) or "eager"
         self._checkpoints = bool(outline.supports_gradient_checkpointing)
