@@ -41,7 +41,7 @@ def test_the_commands_in_the_manual_parse():
     commands = [
         words for line in lines if (words := shlex.split(line, comments=True))[0] in COMMANDS
     ]
-    assert len(commands) > 10
+    assert {words[0] for words in commands} >= {"run", "plan", "compare"}
     for words in commands:
         assert build_parser().parse_args(words).command == words[0]
 

@@ -50,7 +50,9 @@ def commands():
 def test_the_packages_names_and_their_parameters():
     assert public(memprof) == set(memprof.__all__) == set(PARAMETERS)
     for name, parameters in PARAMETERS.items():
-        assert set(inspect.signature(getattr(memprof, name)).parameters) == set(parameters.split())
+        thing = getattr(memprof, name)
+        signature = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing)
+        assert signature.parameters.keys() - {"self"} == set(parameters.split())
 
 
 def test_the_members_of_a_profile_and_a_run():
