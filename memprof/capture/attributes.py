@@ -30,7 +30,21 @@ def _layout(kind: type) -> tuple[Any, int | None, tuple[int, ...]]:
 
 def all_instances(base: type) -> list[Any]:
     """Every object of this class that the collector knows, found without a Python call for each."""
-    everything = gc.get_objects()
+    return _instances_among(gc.get_objects(), base)
+
+
+def referred_instances(base: type) -> list[Any]:
+    """Those that a Python object refers to, which no other thread can free under us.
+
+    In older torch the collector also lists tensors that only C++ owns, such as gradients, and a
+    reference to one does not keep it alive. `starmap` lets no thread run while they are listed.
+    """
+    everything = itertools.starmap(gc.get_objects, [()])
+    referred = next(itertools.starmap(gc.get_referents, everything))
+    return list({id(found): found for found in _instances_among(referred, base)}.values())
+
+
+def _instances_among(everything: list[Any], base: type) -> list[Any]:
     is_subclass = functools.partial(type.__subclasscheck__, base)
     return list(itertools.compress(everything, map(is_subclass, map(type, everything))))
 

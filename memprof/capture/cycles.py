@@ -8,7 +8,7 @@ from typing import Any
 
 from memprof import torch_private
 from memprof.capture import roots, tensors
-from memprof.capture.attributes import all_instances
+from memprof.capture.attributes import referred_instances
 from memprof.capture.references import edges_of, label_of
 
 MOST_LEVELS = 7
@@ -41,7 +41,7 @@ def _unreached_samples(
     """One tensor of each of the sizes that add up to most, the largest share last."""
     shares: Counter[int] = Counter()
     examples = {}
-    for value in all_instances(tensors.Tensor):
+    for value in referred_instances(tensors.Tensor):
         for storage in tensors.storages_of(value):
             key = tensors.key_of(storage)
             if key[0] == device and key not in reached and (not recent or key[1] in recent):

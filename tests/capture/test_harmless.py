@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 import memprof
+from memprof.capture.attributes import referred_instances
 from memprof.capture.holders import take_census
 from memprof.capture.models import State
 from memprof.recording import schema
@@ -218,3 +219,11 @@ def test_tracing_and_functional_transforms_still_work(tmp_path):
     assert all(torch.allclose(result, model(inputs), atol=1e-5) for result in results)
     assert gradient.shape == inputs.shape
     assert recording_in(tmp_path).status == "finished"
+
+
+def test_the_search_for_cycles_leaves_alone_what_only_torch_owns():
+    """Another thread may free such a tensor at any moment, whoever refers to it."""
+    weight, held = torch.ones(3, requires_grad=True), [torch.ones(5)]
+    weight.grad = torch.ones(3)
+    found = set(map(id, referred_instances(torch.Tensor)))
+    assert id(held[0]) in found and id(weight.grad) not in found
