@@ -181,9 +181,10 @@ def share_of(size: int | None, whole: int | None) -> str:
 def _failure(analysis: Analysis, failed: Recording) -> Headline:
     who = f"Rank {failed.rank}" if world_size_of(analysis) > 1 else "The run"
     details, verb = [], _FAILURES[failed.status]
+    is_diagnosed = failed.status == "oom" and any(f.kind == "oom" for f in analysis.findings)
     if failed.end and (failed.end.error or "").startswith("KeyboardInterrupt"):
         verb = "was interrupted"
-    elif failed.end and failed.end.error and failed.status != "oom":
+    elif failed.end and failed.end.error and not is_diagnosed:
         details.append(failed.end.error.strip().partition("\n")[0][:300].rstrip(".") + ".")
     if failed.status == "killed" and (slot := failed.slot):
         figures = {
