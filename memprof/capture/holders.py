@@ -104,6 +104,7 @@ class _Walk:
         self.reached = {key: n for key, n in state.storages.items() if key not in state.may_leak}
         self.seen: set[int] = set()
         self.complete = True
+        self._foreign = state.foreign
         self._alive: list[Any] = []  # so that no id in `seen` is reused
         self._kinds: dict[int, int] = {}
         self._graphs: list[tuple[int, Any, _Path, str]] = []
@@ -186,7 +187,7 @@ class _Walk:
             order = torch_private.node_order(node)
             self._graphs.append((order, node, path, tensors.device_name(tensor)))
         edges: list[tuple[str, Any, Mark]] = [
-            (".grad", tensors.grad_of(tensor), None),
+            (".grad", None if id(tensor) in self._foreign else tensors.grad_of(tensor), None),
             (".<hooks>", torch_private.tensor_hooks(tensor), "tensor_hook"),
         ]
         return edges + [(f".{name}", item, None) for name, item in instance_dict(tensor).items()]

@@ -1,6 +1,7 @@
 """The models and optimizers that the program has used, held weakly, and the state they own."""
 
 import gc
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,7 @@ class Known:
     trainable: bool = False
     ran_in_train_mode: bool = False
     backpropagated: bool = False
+    thread: threading.Thread | None = None  # where an optimizer last stepped
 
 
 @dataclass
@@ -39,6 +41,8 @@ class State:
     storages: dict[tensors.StorageKey, int] = field(default_factory=dict)
     weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
     may_leak: set[tensors.StorageKey] = field(default_factory=set)  # among the storages
+    # The ids of weights that another thread trains. It may be freeing their gradients just now.
+    foreign: set[int] = field(default_factory=set)
     # Only after a search: the parameters that get a gradient, and state that is yet to be created.
     trainable: Counter[str] = field(default_factory=Counter)
     to_come: Counter[str] = field(default_factory=Counter)
@@ -82,7 +86,7 @@ class Models:
         if known is None:
             self._retire_those_replaced_by(optimizer)
             known = _register(self._optimizers, optimizer)
-        known.last_row = row
+        known.last_row, known.thread = row, threading.current_thread()
 
     def uses_zero(self, wrapper: Any, row: int) -> None:
         """`wrapper` is what DeepSpeed puts around the real optimizer."""
@@ -108,9 +112,16 @@ class Models:
     def optimizers(self, row: int) -> list[Any]:
         return _in_use(self._optimizers, row)
 
+    def _trained_elsewhere(self) -> set[int]:
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        found = (known.ref() for known in list(self._optimizers.values()) if known.thread in others)
+        return {
+            id(p) for optimizer in found if optimizer is not None for p in _optimized(optimizer)
+        }
+
     def state(self, row: int, search: bool = False) -> State:
         """With `search`, also what has not run yet, which takes a pass over every object."""
-        state = State()
+        state = State(foreign=self._trained_elsewhere())
         with torch_private.no_torch_function():
             modules, wrappers = self.modules(row), _in_use(self._zero, row)
             optimizers = self.optimizers(row)
@@ -127,7 +138,7 @@ class Models:
             optimized += masters
             state.weight_shapes = {tuple(tensors.shape_of(p)) for p in weights if _has_shape(p)}
             state.count(state.parameters, (part for p in weights for part in local_parts(p)))
-            grads = map(tensors.grad_of, weights + optimized)
+            grads = (tensors.grad_of(p) for p in weights + optimized if id(p) not in state.foreign)
             state.count(state.gradients, (grad for grad in grads if grad is not None))
             for wrapper in wrappers:
                 state.count(state.gradients, zero.gradient_buffers(wrapper))

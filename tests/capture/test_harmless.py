@@ -5,6 +5,7 @@ import gc
 import pickle
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import memprof
 from memprof.capture.attributes import referred_instances
 from memprof.capture.holders import take_census
-from memprof.capture.models import State
+from memprof.capture.models import Models, State
 from memprof.recording import schema
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -227,3 +228,13 @@ def test_the_search_for_cycles_leaves_alone_what_only_torch_owns():
     weight.grad = torch.ones(3)
     found = set(map(id, referred_instances(torch.Tensor)))
     assert id(held[0]) in found and id(weight.grad) not in found
+
+
+def test_gradients_that_another_thread_may_be_freeing_are_not_read():
+    model, models = mlp(), Models()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(batch()).sum().backward()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(models.stepped, optimizer, 0).result()
+        assert not models.state(0).gradients
+    assert models.state(0).gradients == models.state(0).parameters != {}
