@@ -87,7 +87,7 @@ def test_a_real_allocation_fails_in_a_real_trainer(phase, tmp_path, monkeypatch)
     if phase == "save":
         net._register_state_dict_hook(fail)
     rows = [{"x": torch.ones(2), "labels": 0}] * 2
-    arguments = TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True)
+    arguments = TrainingArguments(tmp_path, max_steps=1, save_steps=1, report_to=[], use_cpu=True)
     trainer = Trainer(net, arguments, train_dataset=rows)
     with pytest.raises(RuntimeError) as caught:
         trainer.train()
