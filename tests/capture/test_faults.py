@@ -327,4 +327,5 @@ def test_old_garbage_is_not_blamed_for_growth_that_the_walk_cannot_reach(
                 steps(1)
     finally:
         gc.enable()
+        gc.collect()  # or a later test would see the old garbage go
     assert [(finding.kind, finding.holder) for finding in prof.run.findings] == [("leak", "total")]

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from old_libraries import is_older
 from predictions import llama, predict, write_config
 
 from memprof.units import GIB, MIB
@@ -148,6 +149,8 @@ def test_fragmentation_is_cured_by_expandable_segments(plan, script):
 
 @pytest.mark.parametrize(("engine", "held"), [("ddp", 4), ("fsdp1", 0.75), ("fsdp2", 0.75)])
 def test_a_launched_script_is_planned_as_rank_0(plan, engine, held):
+    if engine == "fsdp2" and is_older("torch", "2.6"):
+        pytest.skip("fully_shard is public from torch 2.6")
     seen = plan(WORKLOADS / "launched.py", engine, options=("--gpu", "24GB", "--gpus", "4"))
     assert seen["phases"]["other"]["end_allocated"] == pytest.approx(held * GIB, abs=20 * MIB)
 
