@@ -76,6 +76,7 @@ def test_a_folder_that_cannot_be_written_gives_one_warning_and_loses_nothing(
 
 @pytest.mark.parametrize(("recovers", "recorded"), [(True, 9), (False, 3)])
 def test_a_full_disk(tmp_path, steps, monkeypatch, capsys, recovers, recorded):
+    monkeypatch.setattr(writer, "SLOW_WRITE_SECONDS", 60)  # a busy machine would defer step 3
     real = os.pwrite
 
     def full(descriptor, data, offset):
