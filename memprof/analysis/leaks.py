@@ -17,6 +17,7 @@ from memprof.recording.schema import PHASES, TRAINING_PHASES, Site
 from memprof.units import KIB, format_size
 
 NOTEWORTHY_RATE = KIB
+OPTIMIZER_PHASES = ("optimizer_init", "optimizer_step")
 _OWNER = re.compile(r"(.+)\.[^.]+|(.+)\[\"[^\"]+\"\]")
 
 
@@ -42,8 +43,11 @@ def growing_groups(recording: Recording, series: DeviceSeries) -> list[list[Grow
             growth = growth_of(track, series, least_rises=2)
             if growth is None or not growth.counts_up or not grows_in_eval(growth, series):
                 continue
-        is_only_nodes = "graph" in track.traits and growth.per_step < NOTEWORTHY_RATE
-        if not is_only_nodes and not _fits_when_full(growth, recording, series):
+        # A graph's few bytes are a host leak, and a few bytes now and then may be chance.
+        is_doubtful = "graph" in track.traits or growth.period is None
+        if is_doubtful and growth.per_step < NOTEWORTHY_RATE:
+            continue
+        if not _fits_when_full(growth, recording, series):
             growths.append(_named(growth, tracks, series))
     groups: list[list[Growth]] = []
     for growth in sorted(growths, key=lambda growth: -growth.per_step):
@@ -167,6 +171,8 @@ def _phase(growth: Growth, series: DeviceSeries) -> str | None:
     # A step's own phases free each other's tensors, so what they keep says nothing.
     unsure = PHASES if phase else (*TRAINING_PHASES, "other")
     candidates = [name for name in series.phases if name not in unsure]
+    if phase in OPTIMIZER_PHASES:  # both have the same lines
+        candidates += [name for name in OPTIMIZER_PHASES if name in series.phases]
     if named := [name for name in candidates if keeps_it(name)]:
         return named[0]
     if phase is not None and growth.period == 1 and phase in series.phases:

@@ -7,11 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from old_libraries import is_older
 from predictions import llama, predict, write_config
 
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(is_older("torch", "2.6"), reason="its fixtures plan FSDP, from torch 2.6"),
+]
 
 JOB = Path(__file__).with_name("measured_job.py")
 PHASES = ("forward", "backward", "optimizer_init", "optimizer_step", "eval")

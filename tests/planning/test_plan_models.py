@@ -3,12 +3,16 @@
 import json
 
 import pytest
+from old_libraries import is_older
 from predictions import llama, predict, write_config
 
 from memprof.units import MIB
 
 pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(is_older("torch", "2.6"), reason="its fixtures plan FSDP, from torch 2.6"),
+]
 
 ENCODER = {
     "hidden_size": 64,

@@ -4,12 +4,16 @@ import json
 from pathlib import Path
 
 import pytest
+from old_libraries import is_older
 from predictions import predict
 
 from memprof.units import GIB
 
 pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(is_older("torch", "2.6"), reason="its fixtures plan FSDP, from torch 2.6"),
+]
 
 MODELS = Path(__file__).parent.parent / "cases" / "models"
 V100S = {"model": MODELS / "llama-7b", "gpu": "V100-32GB", "gpus": 8, "checkpointing": True}
