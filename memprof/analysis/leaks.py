@@ -108,7 +108,7 @@ def _finding(
     main, device = group[0], series.device.name
     track, rate = main.track, sum(growth.per_step for growth in group)
     in_eval = grows_in_eval(main, series)
-    phase = "eval" if in_eval else _phase(main, series)
+    phase = "eval" if in_eval else _phase(group, series)
     severity: Severity = "warning" if rate >= NOTEWORTHY_RATE else "note"
     if severity == "warning" and ends_too_late(recording, series, steps_left):
         severity = "error"
@@ -158,14 +158,15 @@ def _rate_in_words(rate: float, period: int | None) -> str:
     return f"{format_size(rate * period)} every {period:,} steps"
 
 
-def _phase(growth: Growth, series: DeviceSeries) -> str | None:
-    """The allocating line's phase, unless a phase that the user named keeps just this much."""
+def _phase(group: list[Growth], series: DeviceSeries) -> str | None:
+    """The allocating line's phase, unless a phase that lines cannot tell keeps just this much."""
+    growth, total = group[0], sum(member.total for member in group)
     first, last = int(growth.rows[0]), int(growth.rows[-1])
 
     def keeps_it(name: str) -> bool:
         phase = series.phases[name]
         kept = phase.net[(phase.rows > first) & (phase.rows <= last)].sum()
-        return bool(abs(kept - growth.total) <= 0.25 * growth.total)
+        return bool(abs(kept - total) <= 0.25 * total)
 
     phase = growth.track.phase
     # A step's own phases free each other's tensors, so what they keep says nothing.
