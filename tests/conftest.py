@@ -56,6 +56,12 @@ def no_report(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    """No verdict may hang on the machine's speed, or on the heap that other tests have left."""
+    monkeypatch.setattr("memprof.budget.FREE_SECONDS", 600.0)
+
+
+@pytest.fixture(autouse=True)
 def leaves_no_trace():
     yield
     profiler = sys.modules.get("memprof.profiler")

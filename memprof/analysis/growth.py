@@ -60,7 +60,7 @@ def growth_of(
     if amounts[-1] - amounts[0] <= 2 * earlier_high:
         return None  # emptied now and then, as at each epoch
 
-    signal = _signal(series, counts_up)
+    signal = _signal(series, counts_up, int(rows[-1]))
     is_noisy = (np.diff(signal[rows[0] : rows[-1] + 1]) < 0).mean() > 0.1
     if not counts_up and is_noisy and rises < LEAST_RISES_UNDER_NOISE:
         return None
@@ -98,13 +98,15 @@ def _rises(values: list[int]) -> int:
     return sum(after > before for before, after in zip(values, values[1:], strict=False))
 
 
-def _signal(series: DeviceSeries, counts_up: bool) -> Ints:
+def _signal(series: DeviceSeries, counts_up: bool, last_look: int) -> Ints:
     """The per-step total that shows this growth best. Block counts ignore the batch's shape."""
     signal = series.blocks if counts_up and series.blocks.max() > 0 else series.floor
-    if signal.min() >= 0:
+    known = np.flatnonzero(signal >= 0)
+    if len(known) in (0, len(signal)):
         return signal
-    last_known = np.maximum.accumulate(np.where(signal >= 0, np.arange(len(signal)), 0))
-    return signal[last_known]
+    # Without the CPU counter only some steps are measured. The gaps must not look like pauses.
+    rows = np.arange(max(known[-1], last_look) + 1)
+    return np.interp(rows, known, signal[known]).astype(np.int64)
 
 
 def _follows_batch(rows: Ints, amounts: Ints, series: DeviceSeries, power: int) -> bool:

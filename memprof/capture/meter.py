@@ -113,7 +113,7 @@ class Meter:
         for index, source in self.sources.items():
             now = source.cut()
             if type(source) is CensusSource and (ends_step or self._journal.rows < 2):
-                now = source.count()
+                now = source.count(self._journal.rows)
             allocated, reserved, requested, peak, peak_reserved, _, _, _ = now
             before = self.latest[index].requested
             net = requested - before if before >= 0 <= requested else 0

@@ -90,15 +90,18 @@ class CensusSource:
         self.capacity = capacity
         self._census = census
         self._budget = Budget()
+        self._next_row = 0
 
     def read(self) -> Reading:
         return self._NOTHING
 
     cut = read
 
-    def count(self) -> Reading:
-        if not self._budget.is_left:
+    def count(self, row: int) -> Reading:
+        """Past the budget, counts go on at widening intervals, since looks depend on them."""
+        if not self._budget.is_left and row < self._next_row:
             return self._NOTHING
+        self._next_row = row + max(4, row // 4)
         with self._budget.charged():
             size, blocks = self._census()
         return self._NOTHING._replace(allocated=size, requested=size, blocks=blocks)

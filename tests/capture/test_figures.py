@@ -7,6 +7,7 @@ from loops import batch, mlp, recording_in, train
 from torch import nn
 
 import memprof
+from memprof.budget import Budget
 from memprof.recording import schema
 from memprof.sources.cpu import CpuSource
 
@@ -124,14 +125,17 @@ def test_the_module_table_shows_the_culprit_and_folds_repeats(tmp_path, patches,
     assert blocks["parameters"] == weight_bytes(model.vision_tower)
 
 
+@pytest.mark.parametrize("counts_every_step", [True, False])
 def test_without_the_counter_peaks_are_unknown_and_leaks_are_still_named(
-    tmp_path, monkeypatch, capsys
+    tmp_path, monkeypatch, capsys, counts_every_step
 ):
+    budget = type("Fixed", (Budget,), {"is_left": counts_every_step})
+    monkeypatch.setattr("memprof.sources.cpu.Budget", budget)
     monkeypatch.setattr(CpuSource, "start", lambda capacity: None)
     model, kept = mlp(), []
     optimizer = torch.optim.Adam(model.parameters())
     with memprof.profile(tmp_path) as prof:
-        for _ in range(24):
+        for _ in range(40):
             kept.append(batch())
             train(model, optimizer, 1)
     assert device_of(prof)["peak_allocated"] is None
