@@ -23,6 +23,11 @@ def when_imported(name: str, action: Callable[[ModuleType], object]) -> Callable
     return finder.cancel
 
 
+def ipython_shell() -> Any:
+    """The running IPython shell, or None."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self._name = name

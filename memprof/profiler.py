@@ -12,12 +12,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from memprof import __version__
+from memprof.allocator.settings import configured
 from memprof.capture import exceptions, launch_info
 from memprof.capture.failures import Failures
 from memprof.capture.guard import Guard
 from memprof.capture.journal import Journal
 from memprof.capture.monitor import Monitor
-from memprof.imports import when_imported
+from memprof.imports import ipython_shell, when_imported
 from memprof.messages import warn
 from memprof.patching import Patches
 from memprof.recording import schema
@@ -171,7 +172,7 @@ class Profiler:
 
     def _watch_notebook_cells(self) -> None:
         """With `prof.step()` in a notebook, an uncaught error ends neither profile nor process."""
-        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        shell = ipython_shell()
         if shell is not None and not self._watches_cells:
             self._watches_cells = True
             shell.events.register("post_run_cell", self._cell_ended)
@@ -188,9 +189,7 @@ class Profiler:
     def _write_versions(self) -> None:
         loaded: dict[str, ModuleType | None] = {name: sys.modules.get(name) for name in _LIBRARIES}
         versions = {name: _version_of(module) for name, module in loaded.items() if module}
-        allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get(
-            "PYTORCH_ALLOC_CONF"
-        )
+        allocator = configured()
         self.add_settings(
             {
                 "python": platform.python_version(),

@@ -1,4 +1,4 @@
-"""Sizes and counts as people read and type them."""
+"""Sizes, counts and durations as people read and type them."""
 
 import re
 
@@ -14,12 +14,15 @@ def format_size(size: float | None) -> str:
     """Three significant digits in binary units, such as `213 KiB` or `3.82 GiB`."""
     if size is None:
         return "unknown"
-    for unit, scale in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
-        if abs(size) >= scale:
-            value = size / scale
-            decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
-            return f"{value:.{decimals}f} {unit}"
-    return f"{size:.0f} B"
+    unit, scale = unit_for(abs(size))
+    value = size / scale
+    decimals = 0 if scale == 1 or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    return f"{value:.{decimals}f} {unit}"
+
+
+def unit_for(size: float) -> tuple[str, int]:
+    units = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
+    return next((unit for unit in units if size >= unit[1]), ("B", 1))
 
 
 def parse_size(text: str) -> int:
@@ -45,3 +48,30 @@ def name_ranks(ranks: list[int]) -> str:
             spans.append([rank, rank])
     listed = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in spans)
     return f"rank {listed}" if len(set(ranks)) == 1 else f"ranks {listed}"
+
+
+def share_of(size: int | None, whole: int | None) -> str:
+    """Such as `6.00 GiB of 24.0 GiB (25%)`."""
+    if size is None or not whole:
+        return format_size(size)
+    return f"{format_size(size)} of {format_size(whole)} ({size / whole:.0%})"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24} d {hours % 24} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def format_count(count: int) -> str:
+    """A number of parameters, such as `124M` or `6.74B`."""
+    for scale, unit in ((1e9, "B"), (1e6, "M")):
+        if count >= scale * 0.9995:
+            return f"{count / scale:.3g}{unit}"
+    return f"{count:,}"

@@ -4,7 +4,8 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import NamedTuple
 
-MIB = 1 << 20
+from memprof.units import MIB
+
 MIN_BLOCK = 512
 SMALL_LIMIT = MIB  # requests up to this size have a pool of their own
 SMALL_SEGMENT = 2 * MIB

@@ -3,19 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from memprof.analysis.finding import Finding, identity
+from memprof.analysis.endings import FAILURES
+from memprof.analysis.finding import Finding, as_json, identity
 from memprof.analysis.summary import PhaseSummary
 from memprof.analysis.verdict import Analysis
 from memprof.units import count_of
 
 FIGURES = ("peak_allocated", "peak_reserved", "end_allocated")
 NOISE = 0.01  # block reuse moves a GPU's figures a little between identical runs
-_NOT_FINISHED = {
-    "running": "is still going",
-    "oom": "ran out of memory",
-    "error": "failed",
-    "killed": "was killed",
-}
 
 
 @dataclass
@@ -68,16 +63,16 @@ class Comparison:
             "before": {"status": self.before.status, "steps": self.before.steps},
             "after": {"status": self.after.status, "steps": self.after.steps},
             "phases": {name: phase.to_dict() for name, phase in self.phases.items()},
-            "new": [finding.to_dict() for finding in self.new],
-            "gone": [finding.to_dict() for finding in self.gone],
-            "remaining": [finding.to_dict() for finding in self.remaining],
+            "new": [as_json(finding) for finding in self.new],
+            "gone": [as_json(finding) for finding in self.gone],
+            "remaining": [as_json(finding) for finding in self.remaining],
             "caveats": list(self.caveats),
         }
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
-    """Notes need no action, so a finding that drops to a note is gone."""
-    was, now = _problems(before), _problems(after)
+    """A finding that drops to a note is gone."""
+    was, now = before.problems, after.problems
     was_there, now_there = set(map(identity, was)), set(map(identity, now))
     gone = [finding for finding in was if identity(finding) not in now_there]
     first, second = _highest_by_phase(before), _highest_by_phase(after)
@@ -90,10 +85,6 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         remaining=[finding for finding in now if identity(finding) in was_there],
         caveats=_caveats(before, after, gone, set(second)),
     )
-
-
-def _problems(analysis: Analysis) -> list[Finding]:
-    return [finding for finding in analysis.findings if finding.severity != "note"]
 
 
 def _highest_by_phase(analysis: Analysis) -> dict[str, PhaseSummary]:
@@ -116,8 +107,8 @@ def _caveats(
             "Both name the same run. A folder stands for its newest run; "
             "for an older one, give one of its recordings."
         )
-    if after.status in _NOT_FINISHED:
-        caveats.append(f"The second run {_NOT_FINISHED[after.status]}.")
+    if after.status != "finished":
+        caveats.append(f"The second run {FAILURES.get(after.status, 'is still going')}.")
     if gone and after.steps < before.steps:
         caveats.append(
             f"The second run is shorter ({count_of(after.steps, 'step')} against "

@@ -7,7 +7,7 @@ from memprof.recording.model import Recording
 from memprof.recording.schema import End, Failure, HostSample
 
 SAME_MOMENT_SECONDS = 1.0  # two heartbeats
-_FAILED = ("oom", "error", "killed")
+FAILURES = {"oom": "ran out of memory", "error": "failed", "killed": "was killed"}
 _DISTRIBUTED = re.compile(r"nccl|gloo|c10d|tcpstore|dist(?:backend|network|store)error", re.I)
 _LOST_PEER = re.compile(
     r"connection (?:closed|reset|was likely closed)|broken pipe|remote process exited"
@@ -43,10 +43,15 @@ def lost_peer(recording: Recording) -> bool:
 
 
 def ended_at(recording: Recording) -> float:
+    """When its work ended, which for a failed allocation is before the process did."""
     failure = recording.last(Failure)
     if recording.status == "oom" and failure is not None:
         return failure.time
-    if recording.end is not None and recording.end.time:
+    return last_seen(recording)
+
+
+def last_seen(recording: Recording) -> float:
+    if recording.end is not None and recording.end.time >= recording.header.started:
         return recording.end.time
     return max(recording.slot.time if recording.slot else 0.0, recording.header.started)
 
@@ -70,7 +75,7 @@ def saw_oom_kill(recording: Recording) -> HostSample | None:
 
 def failed_first(recordings: list[Recording]) -> Recording | None:
     """Nodes' clocks differ, so the way a rank failed counts for more than the time."""
-    failed = [recording for recording in recordings if recording.status in _FAILED]
+    failed = [recording for recording in recordings if recording.status in FAILURES]
     causes = [r for r in failed if r.status == "oom"] or [r for r in failed if not lost_peer(r)]
     first = min(causes or failed, key=ended_at, default=None)
     if first is None or not is_hard_kill(first):

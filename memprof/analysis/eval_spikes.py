@@ -8,6 +8,7 @@ import numpy as np
 
 from memprof.analysis.capacity import is_near_capacity, usable_bytes
 from memprof.analysis.finding import Finding, Severity
+from memprof.analysis.settings import EVAL_BATCH
 from memprof.analysis.shapes import most_grown_input
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import TRAINING_PHASES, Batch, Evaluation, Forecast
@@ -17,7 +18,6 @@ SPIKE = 1.5
 SPIKE_WITHOUT_TRAINING = 4.0  # times one batch: keeping predictions is what predict() is for
 SLIGHT = 1.1
 NEARBY_STEPS = 50
-_EVAL_BATCH = "per_device_eval_batch_size"
 
 
 def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
@@ -142,11 +142,9 @@ def _smaller_batch_fix(settings: dict[str, Any], size: int, fitting: int, rise: 
     if fitting >= size:
         return None
     saves = f"Saves about {format_size(rise * (1 - fitting / size))}."
-    if type(setting := settings.get(_EVAL_BATCH)) is int:  # DataParallel multiplies it
+    if type(setting := settings.get(EVAL_BATCH)) is int:  # DataParallel multiplies it
         lower = max(setting * fitting // size, 1)
-        return (
-            f"Set `{_EVAL_BATCH}={lower}` (it is {setting}). {saves}" if lower < setting else None
-        )
+        return f"Set `{EVAL_BATCH}={lower}` (it is {setting}). {saves}" if lower < setting else None
     return f"Evaluate in batches of {fitting:,}. {saves}"
 
 
@@ -180,7 +178,7 @@ def _forecast_finding(
         fix = _logits_fix(settings, series.device.name, None, forecast.peak_allocated - normal)
     else:
         cause, why = "larger_batch", "makes the logits of a whole batch at once"
-        fix = f"Lower `{_EVAL_BATCH}` (it is {settings.get(_EVAL_BATCH)})."
+        fix = f"Lower `{EVAL_BATCH}` (it is {settings.get(EVAL_BATCH)})."
     yield Finding(
         kind="eval_spike",
         severity="warning" if recording.status == "finished" else "error",

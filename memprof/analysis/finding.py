@@ -18,6 +18,7 @@ KINDS = (
     "imbalance",
     "oom",
 )
+GROWTH_KINDS = ("leak", "eval_residue", "cycle_garbage")  # of a device's memory
 
 
 @dataclass(kw_only=True)
@@ -47,10 +48,11 @@ class Finding:
     def rank(self) -> int | None:
         return min(self.ranks, default=None)
 
-    def to_dict(self) -> dict[str, Any]:
-        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        sites = [dict(vars(site)) for site in self.sites]
-        return {**public, "rank": self.rank, "ranks": list(self.ranks), "sites": sites}
+
+def as_json(finding: Finding) -> dict[str, Any]:
+    public = {key: value for key, value in vars(finding).items() if not key.startswith("_")}
+    sites = [dict(vars(site)) for site in finding.sites]
+    return {**public, "rank": finding.rank, "ranks": list(finding.ranks), "sites": sites}
 
 
 def identity(finding: Finding) -> tuple[object, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from memprof.allocator.settings import is_expandable
 from memprof.analysis.finding import Finding
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.units import count_of, format_size
@@ -16,8 +17,7 @@ UNUSED_SHARE = 0.1
 def find_fragmentation(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
     retries = np.diff(series.retries[WARM_UP_STEPS - 1 :])
     rows = np.flatnonzero(retries > 0) + WARM_UP_STEPS
-    config = str(recording.settings.get("allocator_config", "")).replace(" ", "")
-    if not len(rows) or "expandable_segments:True" in config:
+    if not len(rows) or is_expandable(str(recording.settings.get("allocator_config"))):
         return
     reserved = series.per_step("peak_reserved")[rows]
     unused = int(np.median(reserved - series.per_step("peak_allocated")[rows]))

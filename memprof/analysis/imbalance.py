@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import mean
 
 from memprof.analysis.capacity import usable_bytes
-from memprof.analysis.finding import Finding
+from memprof.analysis.finding import GROWTH_KINDS, Finding
 from memprof.analysis.summary import DeviceSummary
 from memprof.recording.model import Recording
 from memprof.recording.schema import TRAINING_PHASES, Failure
@@ -14,7 +14,6 @@ UNEVEN = 1.5  # times the other devices' mean
 UNEVEN_WHEN_FULL = 1.25
 FULL = 0.8
 IN_USE = 0.01  # of the fullest: below it, a device only got a stray tensor
-_GROWTH_KINDS = ("leak", "eval_residue", "cycle_garbage")
 
 _IN_ONE_PROCESS = {
     "placement": "Move layers off it: give `from_pretrained` a `max_memory` that is lower for this "
@@ -94,7 +93,7 @@ def _leaked(device: DeviceSummary, findings: list[Finding]) -> int:
     return sum(
         finding.bytes or 0
         for finding in findings
-        if finding.kind in _GROWTH_KINDS
+        if finding.kind in GROWTH_KINDS
         and finding.severity != "note"
         and (finding.rank, finding.device) == (device.rank, device.name)
     )

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from memprof.analysis import endings
 from memprof.analysis.finding import Finding
 from memprof.analysis.oom import during, failing_step, growth_behind
+from memprof.analysis.oom_cause import advice
+from memprof.analysis.oom_words import cause_row
 from memprof.analysis.plan_command import plan_rows
-from memprof.explain.cause import advice
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample
 from memprof.units import GIB, MIB, format_size, name_ranks
@@ -40,7 +41,7 @@ def find_host_kill(
         evidence = "SIGKILL leaves no message; `dmesg` or the scheduler's log can confirm it."
     memory = f"{format_size(used)} of {format_size(sample.limit)} in use"
     details = [
-        ("cause", f"host RAM. {evidence}"),
+        cause_row("host_oom", evidence),
         ("host", f"{memory}; this process held {format_size(rss)}{_neighbours(neighbours)}"),
     ]
     if recording.slot and recording.slot.reserved:

@@ -7,22 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.analysis import oom_advice
-from memprof.analysis.finding import Finding
+from memprof.analysis.finding import GROWTH_KINDS, Finding
+from memprof.analysis.oom_cause import cause_of, reason
+from memprof.analysis.oom_words import cause_row, memory_text, on_request, ran_out
 from memprof.analysis.plan_command import plan_rows
-from memprof.explain.cause import cause_of, reason
-from memprof.explain.messages import Figures
+from memprof.oom_message import Figures
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import Composition, Failure
+from memprof.recording.schema import BETWEEN_STEPS, Composition, Failure
 from memprof.units import count_of, format_size
 
-_GROWTH_KINDS = ("leak", "eval_residue", "cycle_garbage")
 _SIZES = {field.name for field in dataclasses.fields(Figures)} - {"backend"}
-_CAUSE_NAMES = {"host_oom": "host RAM", "other_process": "another process"}
-_AFTER_A_STEP = ("eval", "log", "save")
 
 
 @dataclass
-class Growth:
+class PileUp:
     """Memory that piled up before a failure, and was enough to cause it."""
 
     text: str
@@ -48,30 +46,30 @@ def failing_step(finished: int, phase: str | None) -> int | None:
     """The step that was under way, or the one that an evaluation or a save came after."""
     if phase == "setup":
         return None
-    return finished if phase in _AFTER_A_STEP else finished + 1
+    return finished if phase in BETWEEN_STEPS else finished + 1
 
 
 def during(phase: str | None, step: int | None = None) -> str:
     """Such as ` in backward of step 41`."""
     if phase is None:
         return ""
-    if not step:
+    if not step or phase == "setup":
         return f" in {phase}"
     if phase == "other":
         return f" between the phases of step {step:,}"
-    return f" in {phase} {'after' if phase in _AFTER_A_STEP else 'of'} step {step:,}"
+    return f" in {phase} {'after' if phase in BETWEEN_STEPS else 'of'} step {step:,}"
 
 
 def growth_behind(
     recording: Recording, device: str | None, others: list[Finding], least: int
-) -> Growth | None:
+) -> PileUp | None:
     """What grew by `least` bytes or more on the device that ran out."""
     causes = [
         finding
         for finding in others
         if finding.severity != "note"
         and (
-            (finding.kind in _GROWTH_KINDS and finding.device == device)
+            (finding.kind in GROWTH_KINDS and finding.device == device)
             or (finding.kind == "host_leak" and device == "cpu")
         )
     ]
@@ -79,7 +77,7 @@ def growth_behind(
         main = max(causes, key=lambda finding: finding.bytes or 0)
         main.severity = "error"
         where = f" in {main.holder}" if main.holder else ""
-        return Growth(
+        return PileUp(
             f"{format_size(main.bytes)} had piled up{where}; that has a finding of its own.",
             f"Cure the leak. {main.fix or ''}".strip(),
             main.holder,
@@ -88,7 +86,7 @@ def growth_behind(
     return None if series is None else _unattributed_growth(series, least)
 
 
-def _unattributed_growth(series: DeviceSeries, least: int) -> Growth | None:
+def _unattributed_growth(series: DeviceSeries, least: int) -> PileUp | None:
     """A fast leak ends the run before it can be traced to a holder."""
     created = series.phases.get("optimizer_init")
     first = max(int(created.rows.max()), 0) if created is not None else 0
@@ -98,7 +96,7 @@ def _unattributed_growth(series: DeviceSeries, least: int) -> Growth | None:
         return None
     if 2 * rises.max() > rises.sum() + np.median(rises):  # one jump is no trend
         return None
-    return Growth(
+    return PileUp(
         f"What stays allocated between steps rose at each of the last {len(rises):,}, by "
         f"{format_size(rises.sum())} in all. The run ended before a holder was found.",
         "Look for a list or a running total that keeps tensors from every step; a smaller batch "
@@ -112,20 +110,14 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
     growth = None
     if cause in ("capacity", "host_oom", "unknown"):
         growth = growth_behind(recording, failure.device_name, others, _shortfall(figures))
-    place = "The host" if failure.backend == "cpu" else failure.device_name or "The GPU"
-    summary = f"{place} ran out of memory{during(failure.phase, step)}"
-    if figures.requested is not None:
-        summary += f", on a request for {format_size(figures.requested)}"
-    if failure.library:
-        summary += f", inside {failure.library}"
-    name = _CAUSE_NAMES.get(cause, cause)
+    summary = ran_out(figures, failure.device_name, during(failure.phase, step), failure.library)
     details = [
         ("module", failure.module),
         ("request", failure.tensor and f"matches {failure.tensor}"),
         ("batch", _shapes_text(failure)),
-        ("cause", f"{name}. {_reason(cause, figures)}"),
+        cause_row(cause, _reason(cause, figures)),
         ("leak", growth and growth.text),
-        ("memory", _memory_text(figures)),
+        ("memory", memory_text(figures)),
         ("filled by", failure.composition and _composition_text(failure.composition)),
         *oom_advice.state_rows(failure, figures, recording),
     ]
@@ -141,7 +133,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         kind="oom",
         severity="error",
         cause=cause,
-        summary=f"{summary}.{' A leak led here.' if growth else ''}",
+        summary=f"{summary}{' A leak led here.' if growth else ''}",
         fix=fix,
         ranks=[recording.rank],
         device=failure.device_name,
@@ -161,9 +153,7 @@ def _survived(failures: list[Failure], recording: Recording) -> Finding:
     cause = _cause(last, figures)
     errors = count_of(len(failures), "out-of-memory error")
     summary = f"The program caught {errors}{', the last' * (len(failures) > 1)}"
-    summary += during(last.phase, step)
-    if figures.requested is not None:
-        summary += f", on a request for {format_size(figures.requested)}"
+    summary += during(last.phase, step) + on_request(figures)
     size = recording.settings.get("per_device_train_batch_size")
     fix = None
     if recording.settings.get("auto_find_batch_size") and recording.steps > last.row and size:
@@ -214,29 +204,10 @@ def _reason(cause: str, figures: Figures) -> str:
     return "The operating system refused the request."
 
 
-def _memory_text(figures: Figures) -> str:
-    named = {
-        "in all": figures.capacity,
-        "allowed": figures.allowed,
-        "allocated": figures.allocated,
-        "reserved": figures.reserved,
-        "resident": figures.process if figures.backend == "cpu" else None,
-        "free": figures.free,
-    }
-    return ", ".join(f"{format_size(v)} {name}" for name, v in named.items() if v is not None)
-
-
 def _composition_text(filled: Composition) -> str:
-    parts = {
-        "parameters": filled.parameters,
-        "gradients": filled.gradients,
-        "optimizer state": filled.optimizer_state,
-        "activations": filled.activations,
-        "other": filled.other,
-    }
-    ranked = sorted(parts.items(), key=lambda part: -part[1])
+    ranked = sorted(filled.parts.items(), key=lambda part: -part[1])
     shown = (part for part in ranked if part[1] > filled.total / 1000)
-    return ", ".join(f"{name} {format_size(size)}" for name, size in shown)
+    return ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in shown)
 
 
 def _shapes_text(failure: Failure) -> str | None:

@@ -2,13 +2,14 @@
 
 import re
 
-from memprof.explain.cause import NEARLY_FULL, advice, smaller_batch_helps
-from memprof.explain.messages import Figures
+from memprof.analysis.oom_cause import NEARLY_FULL, advice, smaller_batch_helps
+from memprof.analysis.oom_words import fit_verdict
+from memprof.analysis.settings import EVAL_BATCH, uses_checkpointing
+from memprof.oom_message import Figures
 from memprof.recording.model import Recording
 from memprof.recording.schema import Failure
 from memprof.units import format_size
 
-_EVAL_BATCH = "per_device_eval_batch_size"
 _LESS_STATE = (
     "Use an 8-bit optimizer, shard the model over more devices (FSDP, ZeRO-3), offload the "
     "optimizer, or train fewer parameters (LoRA)."
@@ -94,7 +95,7 @@ def _by_device_count(state: int, update: int, limit: int, ranks: int) -> list[st
     lines = []
     for count in sorted({ranks + 1, ranks + 2, *(ranks * 2**power for power in range(1, 6))}):
         each, peak = state * ranks / count, (state + update) * ranks / count
-        verdict = "too much" if peak > limit else "tight" if peak > NEARLY_FULL * limit else "fits"
+        verdict = fit_verdict(peak, limit)
         if verdict != "too much":
             in_update = f", {format_size(peak)} in the update" if update else ""
             lines.append(f"Over {count} devices: {format_size(each)}{in_update}: {verdict}")
@@ -123,17 +124,16 @@ def _for_evaluation(failure: Failure, figures: Figures, recording: Recording) ->
     if (size := _batch_size(failure)) == 1:
         return "cannot help: it is already 1.", "Truncate or split the evaluation inputs."
     smaller = "can help, if it is the evaluation batch."
-    if _EVAL_BATCH in settings:
+    if EVAL_BATCH in settings:
         return smaller, (
-            f"Lower `{_EVAL_BATCH}` (it is {settings[_EVAL_BATCH]}). "
+            f"Lower `{EVAL_BATCH}` (it is {settings[EVAL_BATCH]}). "
             "`per_device_train_batch_size` has no effect here."
         )
     return smaller, f"Evaluate in smaller batches{f' than {size:,}' if size else ''}."
 
 
 def _at_batch_size_one(recording: Recording) -> str:
-    names = ("gradient_checkpointing", "activation_checkpointing", "model_checkpoints")
-    if any(recording.settings.get(name) for name in names):
+    if uses_checkpointing(recording.settings):
         return f"Shorten the inputs. Or make room: {_LESS_STATE[0].lower()}{_LESS_STATE[1:]}"
     return "Turn on activation checkpointing, shorten the inputs, or compute in 16 bits."
 

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from memprof.analysis.settings import EVAL_BATCH, uses_checkpointing
 from memprof.recording.model import Recording
 from memprof.recording.schema import Batch, Failure, HostSample, Shapes
 from memprof.units import GIB, MIB
@@ -40,16 +41,15 @@ def plan_rows(
 def _training_options(recording: Recording, failure: Failure | None) -> dict[str, Any]:
     settings = recording.settings
     batches = [batch.shapes for batch in recording.all(Batch)]
-    checkpointing = ("gradient_checkpointing", "activation_checkpointing", "model_checkpoints")
     accumulation = settings.get("gradient_accumulation_steps")
     return {
         "--batch-size": settings.get("per_device_train_batch_size"),
         "--seq-len": _longest([*batches, failure.shapes] if failure else batches),
-        "--eval-batch-size": settings.get("per_device_eval_batch_size"),
+        "--eval-batch-size": settings.get(EVAL_BATCH),
         "--grad-accum": accumulation != 1 and accumulation,
         "--precision": _precision(settings),
         "--optimizer": settings.get("optim"),
-        "--checkpointing": any(settings.get(name) for name in checkpointing),
+        "--checkpointing": uses_checkpointing(settings),
         "--lora": settings.get("lora_rank"),
         "--quantize": settings.get("quantized_4bit") and "4bit",
         "--attention": settings.get("attention"),

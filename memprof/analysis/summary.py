@@ -67,7 +67,7 @@ class DeviceSummary:
         return max(self.phases, key=lambda name: self.phases[name].peak_allocated or 0)
 
     def to_dict(self) -> dict[str, Any]:
-        parts = ("phase", "parameters", "gradients", "optimizer_state", "activations", "other")
+        filled = self.composition
         return {
             "rank": self.rank,
             "device": self.name,
@@ -75,7 +75,7 @@ class DeviceSummary:
             "peak_allocated": self.peak_allocated,
             "peak_reserved": self.peak_reserved,
             "phases": {name: phase.to_dict() for name, phase in self.phases.items()},
-            "composition": self.composition and {p: getattr(self.composition, p) for p in parts},
+            "composition": filled and {"phase": filled.phase, **filled.parts},
             "modules": [dict(vars(module)) for module in self.modules],
             "driver": self.driver and dict(vars(self.driver)),
         }

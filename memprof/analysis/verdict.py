@@ -6,7 +6,7 @@ from typing import Any
 
 from memprof.analysis import endings
 from memprof.analysis.detectors import findings_of
-from memprof.analysis.finding import Finding, identity, in_order
+from memprof.analysis.finding import Finding, as_json, identity, in_order
 from memprof.analysis.imbalance import find_imbalance
 from memprof.analysis.killed import find_host_kill, find_lost_peers
 from memprof.analysis.oom import find_ooms
@@ -26,6 +26,16 @@ class Analysis:
     notices: list[str]  # what was not measured, or is missing from the files
     failed_first: Recording | None = None
 
+    @property
+    def problems(self) -> list[Finding]:
+        """Notes need no action."""
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+    @property
+    def root(self) -> str:
+        """The directory that the program ran in."""
+        return self.recordings[0].header.cwd
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
@@ -34,7 +44,7 @@ class Analysis:
             "failed_first": self.failed_first.rank if self.failed_first else None,
             "missing_ranks": endings.missing_ranks(self.recordings),
             "devices": [device.to_dict() for device in self.devices],
-            "findings": [finding.to_dict() for finding in self.findings],
+            "findings": [as_json(finding) for finding in self.findings],
             "notices": list(self.notices),
         }
 

@@ -17,7 +17,7 @@ from memprof.capture.guard import Guard
 from memprof.capture.monitor import Monitor
 from memprof.capture.recorder import Recorder
 from memprof.capture.stacks import without_own_frames
-from memprof.explain.messages import Figures, Message
+from memprof.oom_message import Figures, Message
 from memprof.recording.schema import Failure
 from memprof.sources.cuda import CudaSource
 from memprof.sources.source import Stack

@@ -10,7 +10,7 @@ import torch
 from memprof import torch_private
 from memprof.capture import tensors
 from memprof.capture.attributes import class_name, instance_dict
-from memprof.explain.messages import Message
+from memprof.oom_message import Message
 from memprof.recording.schema import Shapes
 from memprof.units import MIB
 

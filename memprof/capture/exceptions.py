@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from memprof.capture.stacks import is_own
-from memprof.explain.messages import Message, parse_message
+from memprof.oom_message import Message, parse_message
 from memprof.recording.redact import redact_text
 from memprof.sources.source import Stack
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from memprof.capture import exceptions
 from memprof.capture.journal import Journal
 from memprof.capture.stacks import calling_sites
-from memprof.explain.messages import Figures, Message
+from memprof.oom_message import Figures, Message
 from memprof.recording.schema import End, Failure, HostSample
 from memprof.sources.host import Host, address_space_limit
 

@@ -11,11 +11,10 @@ from memprof.capture.models import Known, Models, parameters_of
 from memprof.capture.passes import Mode, Passes
 from memprof.capture.stacks import current_stack
 from memprof.capture.unmarked_steps import UnmarkedSteps
+from memprof.recording.schema import BETWEEN_STEPS
 
 Totals = dict[str, Stretch]
 Inputs = list[tuple[str, Any]]
-
-BETWEEN_STEPS = ("setup", "eval", "log", "save")  # written at once, since no step may follow
 
 
 class Listener(Protocol):
@@ -239,7 +238,7 @@ class PhaseMachine:
         return stretch
 
     def _add(self, phase: str, stretch: Stretch) -> None:
-        if phase in BETWEEN_STEPS:
+        if phase in BETWEEN_STEPS:  # written at once, since no step may follow
             self._listener.between_steps({phase: stretch})
         elif phase in self._totals:
             extend(self._totals[phase], stretch)

@@ -4,19 +4,18 @@ import contextlib
 import functools
 import linecache
 import os
-import re
 import sys
 import sysconfig
 from collections import Counter
 from collections.abc import Iterable
 
 import memprof
-from memprof.recording.redact import redact_text
+from memprof.imports import ipython_shell
 from memprof.recording.schema import Site
-from memprof.sources.source import Frame, Stack
+from memprof.sites import INSTALLED, Frame, choose_site, outside_torch
+from memprof.sources.source import Stack
 
 MOST_SITES = 5
-_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _EXAMPLES = os.path.join(os.path.dirname(memprof.__file__), "examples") + os.sep
@@ -36,7 +35,7 @@ def is_users(file: str) -> bool:
         return True
     if file == "<string>":
         return sys.argv[:1] == ["-c"]
-    if _INSTALLED.search(file) or file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) or is_own(file):
+    if INSTALLED.match(file) or file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) or is_own(file):
         return False
     if "torchinductor_" in file or not (file.endswith((".py", ".ipynb")) or os.path.isfile(file)):
         return False  # generated, frozen or C++
@@ -61,15 +60,11 @@ def without_own_frames(stack: Stack) -> Stack:
 
 
 def site_of(stack: Stack) -> Site | None:
-    """The innermost line of the user's, with the library frame that it led to."""
     stack = without_own_frames(stack)
-    users = [at for at, frame in enumerate(stack) if is_users(frame[0])]
-    below = stack[users[-1] + 1 :] if users else stack
-    # torch's own layers allocate everything, so they say nothing about whose fault it is.
-    library = next((f for f in reversed(below) if _is_telling(f[0])), None)
-    if users:
-        return _site(stack[users[-1]], library)
-    return _site(library or stack[-1], None) if stack else None
+    site = choose_site(stack, is_users, _library_name, lambda at: linecache.getline(*stack[at][:2]))
+    if site is not None:
+        site.file = _notebook_cell(site.file) or site.file
+    return site
 
 
 def calling_sites(stack: Stack) -> list[Site]:
@@ -92,29 +87,12 @@ def ranked_sites(blocks: Iterable[tuple[int, Stack]]) -> list[Site]:
     return [sites[key] for key, share in shares.most_common(MOST_SITES) if share >= least]
 
 
-def _short(file: str) -> str:
-    return _INSTALLED.split(file)[-1].removeprefix(_STANDARD_LIBRARY)
-
-
-def _is_telling(file: str) -> bool:
-    return file.endswith(".py") and not (
-        _short(file).startswith("torch" + os.sep) or _short(file) == "contextlib.py"
-    )
-
-
-def _site(frame: Frame, library: Frame | None) -> Site:
-    file, line, function = frame
-    return Site(
-        file=_notebook_cell(file) or file,
-        line=line,
-        function=function,
-        code=redact_text(linecache.getline(file, line).strip()[:400])[:160],
-        library=library and f"{_short(library[0])}:{library[1]} in {library[2]}",
-    )
+def _library_name(file: str) -> str | None:
+    name = INSTALLED.sub("", file).removeprefix(_STANDARD_LIBRARY)
+    return None if name == "contextlib.py" else outside_torch(name)
 
 
 def _notebook_cell(file: str) -> str | None:
     """`In[3]` for a cell, whose file name is a temporary one."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    number = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(file)
+    number = getattr(getattr(ipython_shell(), "compile", None), "_filename_map", {}).get(file)
     return None if number is None else f"In[{number}]"

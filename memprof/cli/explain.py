@@ -27,7 +27,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(explanation.to_dict(), indent=2), flush=True)
     else:
-        from memprof.explain.terminal import print_explanation
+        from memprof.report.explanation import print_explanation
 
         print_explanation(explanation, sys.stdout)
     return 0

@@ -38,8 +38,8 @@ class Gate:
             return []
         reasons = [
             f"--fail-on {finding.kind}: {finding.summary}"
-            for finding in analysis.findings
-            if finding.kind in self.kinds and finding.severity != "note"
+            for finding in analysis.problems
+            if finding.kind in self.kinds
         ]
         # A gate that cannot measure must not pass.
         reasons += [

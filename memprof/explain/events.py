@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from memprof.explain.activity import activity_after, shows_progress
 from memprof.explain.frames import Frame, Traceback
 from memprof.explain.lines import Line
-from memprof.explain.messages import Message, parse_message
-from memprof.explain.phases import activity_after, shows_progress
+from memprof.oom_message import Message, parse_message
 
 Kind = Literal[
     "memory",  # an allocation failed

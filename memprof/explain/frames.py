@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from memprof.recording.redact import redact_text
 from memprof.recording.schema import Site
+from memprof.sites import INSTALLED, choose_site, outside_torch
 
 DEEPEST = 400
 
@@ -42,7 +42,6 @@ _LIBRARY = re.compile(
     r"(?:site|dist)-packages/|/[Ll]ib/python\d|/[Pp]ython\d*/[Ll]ib/|/bin/[\w-]+$|torchinductor_"
     r"|(?:^|/)(?:torch|transformers|accelerate|deepspeed|lightning|peft|trl|memprof)/"
 )
-_INSTALLED = re.compile(r".*(?:site|dist)-packages/")
 
 
 class Traceback:
@@ -99,23 +98,17 @@ class Traceback:
         return True
 
 
-def is_users(frame: Frame) -> bool:
-    if frame.file.startswith("<"):
-        return frame.file.startswith(("<ipython", "<stdin", "<python-input"))
-    return bool(_SOURCE_FILE.search(frame.file)) and not _LIBRARY.search(frame.path)
+def is_users(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(("<ipython", "<stdin", "<python-input"))
+    return bool(_SOURCE_FILE.search(file)) and not _LIBRARY.search(file.replace("\\", "/"))
 
 
 def site_of(frames: Sequence[Frame]) -> Site | None:
-    """The innermost line of the user's, with the library frame that it led to."""
-    if not frames:
-        return None
-    last_own = max((at for at, frame in enumerate(frames) if is_users(frame)), default=-1)
-    below = [frame for frame in frames[last_own + 1 :] if frame.file.endswith(".py")]
-    # torch's own layers allocate everything, so they say nothing about whose fault it is.
-    telling = [f for f in below if "/torch/" not in f.path and _INSTALLED.match(f.path)]
-    library = telling[-1] if telling else None
-    frame = frames[last_own] if last_own >= 0 else library or frames[-1]
-    via = None
-    if library is not None and library is not frame:
-        via = f"{_INSTALLED.sub('', library.path)}:{library.line} in {library.function}"
-    return Site(frame.file, frame.line, frame.function, redact_text(frame.code)[:160], via)
+    stack = [(frame.file, frame.line, frame.function) for frame in frames]
+    return choose_site(stack, is_users, _library_name, lambda at: frames[at].code)
+
+
+def _library_name(file: str) -> str | None:
+    name = INSTALLED.sub("", file)
+    return None if name == file else outside_torch(name.replace("\\", "/"))

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memprof.analysis.finding import Finding
+from memprof.analysis.oom_cause import advice
+from memprof.analysis.oom_words import cause_row
 from memprof.explain.blame import Blame, assign_blame
-from memprof.explain.cause import advice
 from memprof.explain.events import Event, read_events
 from memprof.explain.excerpt import excerpts
 from memprof.explain.frames import site_of
 from memprof.explain.lines import clean_lines
-from memprof.explain.messages import Figures
 from memprof.explain.model import Model
 from memprof.explain.phases import phase_of
 from memprof.explain.settings import Settings, read_settings
 from memprof.explain.state import host_rows
 from memprof.explain.tensors import Request
 from memprof.explain.wording import allocation_finding, during, with_details
+from memprof.oom_message import Figures
 from memprof.recording.redact import redact_text
 from memprof.units import count_of, name_ranks
 
@@ -190,7 +191,7 @@ def _host_finding(event: Event, blame: Blame) -> Finding:
         device="cpu",
         phase=phase,
         sites=[site] if site else [],
-        _details=[("cause", f"host RAM. {why}"), ("log", _quote(event))],
+        _details=[cause_row("host_oom", why), ("log", _quote(event))],
     )
 
 

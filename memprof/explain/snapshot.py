@@ -7,10 +7,9 @@ from typing import Any
 
 from memprof.allocator.snapshots import read_segments
 from memprof.analysis.finding import Finding, in_order
+from memprof.analysis.oom_cause import advice
 from memprof.errors import InputError
-from memprof.explain.cause import advice
 from memprof.explain.frames import site_of
-from memprof.explain.messages import Figures, Message
 from memprof.explain.model import Model
 from memprof.explain.phases import phase_of
 from memprof.explain.replay import Failure, History, replay
@@ -25,6 +24,7 @@ from memprof.explain.snapshot_format import (
 from memprof.explain.tensors import Request
 from memprof.explain.unpickle import load_plain
 from memprof.explain.wording import allocation_finding, with_details
+from memprof.oom_message import Figures, Message
 from memprof.recording.schema import Site
 from memprof.units import GIB, format_size
 
@@ -48,7 +48,7 @@ class Holder:
 
 
 @dataclass(kw_only=True)
-class DeviceSummary:
+class SnapshotDevice:
     device: str
     peak_allocated: int | None = None  # None without a trace
     peak_reserved: int | None = None
@@ -65,7 +65,7 @@ class DeviceSummary:
 
 @dataclass
 class SnapshotExplanation:
-    devices: list[DeviceSummary]
+    devices: list[SnapshotDevice]
     findings: list[Finding]
 
     def to_dict(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def refuse_if_too_large(size: int, name: str) -> None:
         )
 
 
-def _final_state(name: str, segments: list[Entry]) -> DeviceSummary:
+def _final_state(name: str, segments: list[Entry]) -> SnapshotDevice:
     def sizes(segment: Entry, state: str) -> list[int]:
         return [block["size"] for block in segment["blocks"] if block["state"] == state]
 
@@ -118,7 +118,7 @@ def _final_state(name: str, segments: list[Entry]) -> DeviceSummary:
         if not segment.get("is_expandable")
         and len(sizes(segment, "inactive")) < len(segment["blocks"])
     ]
-    return DeviceSummary(
+    return SnapshotDevice(
         device=name,
         final_allocated=sum(sum(sizes(segment, "active_allocated")) for segment in segments),
         final_reserved=sum(segment["total_size"] for segment in segments),
@@ -129,7 +129,7 @@ def _final_state(name: str, segments: list[Entry]) -> DeviceSummary:
     )
 
 
-def _add_history(device: DeviceSummary, record: DeviceRecord) -> History:
+def _add_history(device: SnapshotDevice, record: DeviceRecord) -> History:
     blocks = dict(_live_blocks(record.segments))
     if not record.trace:
         device.holders = _holders((block["size"], block) for block in blocks.values())
@@ -182,7 +182,7 @@ def _phase(event: Entry) -> str | None:
     return "backward" if ran_in_backward(event) else phase
 
 
-def _oom_finding(device: DeviceSummary, failures: list[Failure], model: Model | None) -> Finding:
+def _oom_finding(device: SnapshotDevice, failures: list[Failure], model: Model | None) -> Finding:
     failure = failures[-1]
     event = dict(failure.event)
     free = event.get("device_free")
@@ -206,7 +206,7 @@ def _oom_finding(device: DeviceSummary, failures: list[Failure], model: Model | 
     return finding
 
 
-def _fragmentation_finding(device: DeviceSummary) -> Finding:
+def _fragmentation_finding(device: SnapshotDevice) -> Finding:
     return Finding(
         kind="fragmentation",
         severity="note",

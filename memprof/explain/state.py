@@ -1,9 +1,10 @@
 """What a model's training state takes, by arithmetic: the part that no batch size changes."""
 
-from memprof.explain.cause import NEARLY_FULL
+from memprof.analysis.oom_cause import NEARLY_FULL
+from memprof.analysis.oom_words import fit_verdict
 from memprof.explain.model import Model
 from memprof.explain.settings import Settings
-from memprof.units import format_size
+from memprof.units import format_count, format_size
 
 # Bytes a parameter, under Adam with fp32 weights.
 WEIGHT = GRADIENT = UPDATE_COPY = 4
@@ -16,15 +17,15 @@ Row = tuple[str, str]
 def optimizer_rows(model: Model, capacity: int | None) -> list[Row]:
     count = model.parameters
     lines = [
-        f"About {_billions(count)} parameters need {format_size(count * STATE)} for fp32 weights, "
-        "gradients and two Adam moments, whatever the batch size."
+        f"About {format_count(count)} parameters need {format_size(count * STATE)} for fp32 "
+        "weights, gradients and two Adam moments, whatever the batch size."
     ]
     for gpus in (1, 2, 3, 4, 8, 16, 32, 64):
         state, peak = count * STATE / gpus, count * (STATE + UPDATE_COPY) / gpus
         if capacity and state > 2 * capacity and gpus < 64:
             continue
         where = "On 1 GPU" if gpus == 1 else f"Sharded over {gpus} GPUs"
-        verdict = "" if capacity is None else f": {_verdict(peak, capacity)}"
+        verdict = "" if capacity is None else f": {fit_verdict(peak, capacity)}"
         lines.append(f"{where}: {format_size(state)}, {format_size(peak)} in the update{verdict}")
         if peak < NEARLY_FULL * capacity if capacity else gpus == 8:
             break
@@ -38,7 +39,9 @@ def optimizer_rows(model: Model, capacity: int | None) -> list[Row]:
 
 def host_rows(model: Model, settings: Settings, ranks_seen: int) -> list[Row]:
     count, ranks = model.parameters, settings.world_size or ranks_seen
-    copies = f"Each rank's fp32 copy of {_billions(count)} parameters is {format_size(count * 4)}"
+    copies = (
+        f"Each rank's fp32 copy of {format_count(count)} parameters is {format_size(count * 4)}"
+    )
     if ranks > 1:
         copies += f": {format_size(count * WEIGHT * ranks)} for {ranks} ranks on one node"
     rows = [("host RAM", f"{copies}.")]
@@ -54,11 +57,3 @@ def host_rows(model: Model, settings: Settings, ranks_seen: int) -> list[Row]:
             )
         )
     return rows
-
-
-def _verdict(size: float, capacity: int) -> str:
-    return "too much" if size > capacity else "tight" if size > NEARLY_FULL * capacity else "fits"
-
-
-def _billions(count: int) -> str:
-    return f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from memprof.analysis.finding import Finding
-from memprof.explain.cause import advice, cause_of, reason
+from memprof.analysis.finding import Finding, as_json
+from memprof.analysis.oom_cause import advice, cause_of, reason
+from memprof.analysis.oom_words import cause_row, memory_text, ran_out
 from memprof.explain.frames import Frame, site_of
-from memprof.explain.messages import Figures, Message
 from memprof.explain.model import Model
 from memprof.explain.state import optimizer_rows
 from memprof.explain.tensors import SHOWN, Request, matching_tensors
-from memprof.units import format_size
+from memprof.oom_message import Message
 
 _PHASES = {
     "setup": " during set-up",
@@ -23,7 +23,6 @@ _PHASES = {
     "save": " while saving",
     "other": " while a batch was being loaded",
 }
-_CAUSES = {"other_process": "another process", "host_oom": "host RAM"}
 _PILED_UP = (
     "Trainer keeps every batch's logits on the GPU for compute_metrics, so a smaller batch cannot "
     "help. Reduce them in preprocess_logits_for_metrics (to their argmax, say), or set "
@@ -36,7 +35,7 @@ _ATTENTION = (
 
 
 def with_details(finding: Finding) -> dict[str, Any]:
-    return {**finding.to_dict(), "details": dict(finding._details)}
+    return {**as_json(finding), "details": dict(finding._details)}
 
 
 def during(phase: str | None) -> str:
@@ -46,14 +45,8 @@ def during(phase: str | None) -> str:
 def allocation_finding(request: Request, model: Model | None) -> Finding:
     message, phase, figures = request.message, request.phase, request.message.figures
     cause = cause_of(figures)
-    device = "The host" if figures.backend == "cpu" else message.device or "The GPU"
-    summary = f"{device} ran out of memory{during(phase)}"
-    if figures.requested is not None:
-        summary += f", on a request for {format_size(figures.requested)}"
-    if message.library:
-        summary += f", inside {message.library}"
-    details = [("cause", f"{_CAUSES.get(cause, cause)}. {_reason(cause, message)}")]
-    if memory := _memory_line(figures):
+    details = [cause_row(cause, _reason(cause, message))]
+    if memory := memory_text(figures):
         details.append(("memory", memory))
     if model is not None and figures.requested is not None:
         details.append(("request", _tensor_lines(model, request)))
@@ -64,7 +57,7 @@ def allocation_finding(request: Request, model: Model | None) -> Finding:
         kind="oom",
         severity="error",
         cause=cause,
-        summary=f"{summary}.",
+        summary=ran_out(figures, message.device, during(phase), message.library),
         fix=_fix(cause, request),
         device=message.device,
         phase=phase,
@@ -84,18 +77,6 @@ def _reason(cause: str, message: Message) -> str:
     if cause == "other_process" and message.other_pids:
         text += f" The largest has process id {message.other_pids[0]}."
     return text
-
-
-def _memory_line(figures: Figures) -> str:
-    named = {
-        "in all": figures.capacity,
-        "allowed": figures.allowed,
-        "allocated": figures.allocated,
-        "reserved": figures.reserved,
-        "free": figures.free,
-    }
-    known = (f"{format_size(size)} {name}" for name, size in named.items() if size is not None)
-    return ", ".join(known)
 
 
 def _fix(cause: str, request: Request) -> str:

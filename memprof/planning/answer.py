@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from memprof.planning.cards import overhead
-from memprof.planning.replay import ROLES, Prediction, predict
+from memprof.planning.replay import Prediction, predict
 from memprof.planning.settings import TIGHT, Request, Settings
 from memprof.planning.trace import Trace
 
@@ -108,7 +108,7 @@ class Answer:
             "host_load_bytes": prediction.host_at_load,
             "host_training_bytes": max(training, default=None),
             "phases": {name: phase.to_dict() for name, phase in prediction.phases.items()},
-            "composition": {role: getattr(prediction.composition, role) for role in ROLES},
+            "composition": prediction.composition.parts,
             "largest_tensors": [
                 {**asdict(group), "shape": list(group.shape)} for group in prediction.largest
             ],

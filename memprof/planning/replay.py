@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from memprof.allocator import Block, CachingAllocator, OutOfMemory
 from memprof.analysis.summary import PhaseSummary
 from memprof.planning.trace import Allocation, Trace
-from memprof.recording.schema import Composition
+from memprof.recording.schema import ROLES, Composition
 
 TENSORS_LISTED = 6
-ROLES = ("parameters", "gradients", "optimizer_state", "activations", "other")
 
 
 @dataclass

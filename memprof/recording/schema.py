@@ -26,6 +26,8 @@ PHASES = (
     "other",
 )
 TRAINING_PHASES = ("forward", "backward", "optimizer_init", "optimizer_step")
+BETWEEN_STEPS = ("setup", "log", "eval", "save")  # booked under the step that they follow
+ROLES = ("parameters", "gradients", "optimizer_state", "activations", "other")
 
 # A row is [kind, device, step], then STEP_COLUMNS if the kind is ROW_STEP, then any number of
 # [phase, *PHASE_COLUMNS].
@@ -159,9 +161,12 @@ class Composition(Event):
     other: int
 
     @property
+    def parts(self) -> dict[str, int]:
+        return {role: getattr(self, role) for role in ROLES}
+
+    @property
     def total(self) -> int:
-        state = self.parameters + self.gradients + self.optimizer_state
-        return state + self.activations + self.other
+        return sum(self.parts.values())
 
 
 @dataclass
@@ -258,7 +263,7 @@ class Failure(Event):
 
     phase: str
     message: str
-    figures: dict[str, int]  # the known sizes among the fields of explain.messages.Figures
+    figures: dict[str, int]  # the known sizes among the fields of oom_message.Figures
     backend: str = "cuda"
     device_name: str | None = None
     library: str | None = None  # who asked, if not PyTorch's allocator

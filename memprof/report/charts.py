@@ -13,7 +13,7 @@ from memprof.recording.model import DeviceSeries, Ints
 from memprof.report.figures import in_step_order
 from memprof.report.text import printable
 from memprof.report.timeline import evaluation_peaks, highest_by_step, thin
-from memprof.units import GIB, KIB, MIB, TIB, format_size
+from memprof.units import format_size, unit_for
 
 # The light theme. On the page each becomes the CSS variable of its name, so they must all differ.
 COLOURS = {
@@ -204,8 +204,7 @@ def _size_axis(
     axes: Axes, which: str, low: float, high: float, signed: bool = False, ticks: int = 5
 ) -> None:
     """Ticks at round numbers of one binary unit."""
-    units = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
-    unit, scale = next((u for u in units if max(high, -low) >= u[1]), ("B", 1))
+    unit, scale = unit_for(max(high, -low))
     locator = MaxNLocator(ticks, steps=[1, 2, 5, 10], integer=scale == 1)
     values = [v for v in locator.tick_values(low / scale, high / scale) if low <= v * scale <= high]
     labels = [f"{v:{'+' if signed else ''}g} {unit}" if abs(v) > 1e-9 else "0" for v in values]

@@ -91,11 +91,10 @@ def _listed(
     title: str, style: str, findings: list[Finding], analysis: Analysis, in_full: bool
 ) -> list[RenderableType]:
     parts: list[RenderableType] = [Text(), plain(title, f"bold {style}")] if findings else []
-    root = analysis.recordings[0].header.cwd
     for finding in findings:
         if in_full:
             place = outcome.finding_place(analysis, finding)
-            parts.append(indented(finding_block(finding, root, place)))
+            parts.append(indented(finding_block(finding, analysis.root, place)))
         else:
             holder = f" Held by {finding.holder}" if finding.holder else ""
             parts.append(indented(plain(finding.summary + holder)))

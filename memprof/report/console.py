@@ -1,8 +1,9 @@
 """What the terminal views share. All text goes through `plain`, so none is read as markup."""
 
+import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -98,3 +99,10 @@ class _Unwrapped:
 
     def __rich_console__(self, console: Console, options: object) -> Iterator[Segment]:
         yield Segment(f"{self.text}\n")
+
+
+def as_text(write: Callable[[Console], None]) -> str:
+    """What `write` would show in a pipe."""
+    buffer = io.StringIO()
+    write(Console(file=buffer, width=PIPED_WIDTH, color_system=None, force_jupyter=False))
+    return buffer.getvalue().rstrip("\n")

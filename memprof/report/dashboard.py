@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from memprof.analysis.endings import last_phase
+from memprof.analysis.endings import last_phase, last_seen
 from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
 from memprof.recording.model import Ints, Recording
@@ -18,7 +18,7 @@ from memprof.report.figures import height_of
 from memprof.report.ranks import main_phases
 from memprof.report.text import printable
 from memprof.report.timeline import thin
-from memprof.units import count_of, format_size
+from memprof.units import count_of, format_duration, format_size, share_of
 
 TREND_STEPS = 200
 TREND_WIDTH = 8
@@ -64,7 +64,7 @@ def status_lines(analysis: Analysis) -> list[str]:
             facts.append(f"peak {peak} in {state.device.peak_phase}")
         if state.taken is not None:
             name = "host" if _on_host(state.device) else "reserved"
-            facts.append(f"{name} {outcome.share_of(state.taken, state.capacity)}")
+            facts.append(f"{name} {share_of(state.taken, state.capacity)}")
         if len(state.recent) > 1:
             facts.append(f"{_drift(state.recent)} in {count_of(len(state.recent), 'step')}")
         lines.append(f"{state.label}: {', '.join(facts)}")
@@ -111,13 +111,13 @@ def _on_host(device: DeviceSummary | None) -> bool:
 
 def _title(analysis: Analysis) -> RenderableType:
     verdict = outcome.headline(analysis)
-    facts = [outcome.format_duration(outcome.duration(analysis))]
+    facts = [format_duration(outcome.duration(analysis))]
     world_size = outcome.world_size_of(analysis)
     if len(analysis.recordings) < world_size:
         facts.append(f"{len(analysis.recordings)} of {world_size} ranks")
-    quiet = time.time() - max(map(outcome.last_seen, analysis.recordings))
+    quiet = time.time() - max(map(last_seen, analysis.recordings))
     if quiet > QUIET_SECONDS:
-        facts.append(f"silent for {outcome.format_duration(quiet)}")
+        facts.append(f"silent for {format_duration(quiet)}")
     return Text.assemble(
         ("memprof: ", "bold"),
         plain(f"{verdict.title}.", f"bold {STYLES[verdict.tone]}"),
@@ -213,15 +213,14 @@ def _peak_table(states: list[_Now], width: int) -> RenderableType:
 
 def _findings(analysis: Analysis, console: Console, lines_left: int) -> list[RenderableType]:
     """In full where there is room, else a line each."""
-    problems = [finding for finding in analysis.findings if finding.severity != "note"]
-    root = analysis.recordings[0].header.cwd
+    problems = analysis.problems
     parts: list[RenderableType] = []
     for at, finding in enumerate(problems):
         waiting = len(problems) - at - 1
         if lines_left <= 1 and waiting:
             return [*parts, plain(f"{count_of(waiting + 1, 'more finding')}", "dim")]
         place = outcome.finding_place(analysis, finding)
-        part = finding_block(finding, root, place)
+        part = finding_block(finding, analysis.root, place)
         height = len(console.render_lines(part))
         if height > lines_left - waiting:
             line = finding_line(finding, place)

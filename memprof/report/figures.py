@@ -52,13 +52,7 @@ def largest_phases(phases: dict[str, PhaseSummary], limit: int) -> list[str]:
 
 
 def composition_parts(composition: Composition) -> list[Part]:
-    return [
-        Part("parameters", composition.parameters),
-        Part("gradients", composition.gradients),
-        Part("optimizer state", composition.optimizer_state),
-        Part("activations", composition.activations),
-        Part("other", composition.other),
-    ]
+    return [Part(role.replace("_", " "), size) for role, size in composition.parts.items()]
 
 
 def driver_parts(driver: DriverView) -> list[Part]:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from memprof.analysis.endings import last_phase
+from memprof.analysis.endings import FAILURES, last_phase, last_seen
 from memprof.analysis.finding import SEVERITIES, Finding
 from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample
-from memprof.units import count_of, format_size, name_ranks
+from memprof.units import count_of, format_size, name_ranks, share_of
 
 Tone = Literal["good", "neutral", "warning", "error"]
 
@@ -21,7 +21,6 @@ STATUS_WORDS = {
     "killed": "killed",
 }
 FEW_STEPS = 10  # growth cannot be told from warm-up in fewer
-_FAILURES = {"oom": "ran out of memory", "error": "failed", "killed": "was killed"}
 
 
 @dataclass
@@ -42,7 +41,7 @@ class HostView:
 
 def headline(analysis: Analysis) -> Headline:
     """Only a run that finished, whole and measured, is called healthy."""
-    problems = [finding for finding in analysis.findings if finding.severity != "note"]
+    problems = analysis.problems
     if failed := analysis.failed_first:
         return _failure(analysis, failed)
     running = analysis.status == "running"
@@ -66,12 +65,6 @@ def headline(analysis: Analysis) -> Headline:
 
 def world_size_of(analysis: Analysis) -> int:
     return max(recording.header.world_size for recording in analysis.recordings)
-
-
-def last_seen(recording: Recording) -> float:
-    if recording.end and recording.end.time >= recording.header.started:
-        return recording.end.time
-    return max(recording.slot.time if recording.slot else 0.0, recording.header.started)
 
 
 def last_step(recording: Recording) -> int | None:
@@ -159,28 +152,9 @@ def duration(analysis: Analysis) -> float:
     return max(last_seen(recording) for recording in analysis.recordings) - started
 
 
-def format_duration(seconds: float) -> str:
-    if seconds < 9.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours >= 48:
-        return f"{hours // 24} d {hours % 24} h"
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
-
-
-def share_of(size: int | None, whole: int | None) -> str:
-    """Such as `6.00 GiB of 24.0 GiB (25%)`."""
-    if size is None or not whole:
-        return format_size(size)
-    return f"{format_size(size)} of {format_size(whole)} ({size / whole:.0%})"
-
-
 def _failure(analysis: Analysis, failed: Recording) -> Headline:
     who = f"Rank {failed.rank}" if world_size_of(analysis) > 1 else "The run"
-    details, verb = [], _FAILURES[failed.status]
+    details, verb = [], FAILURES[failed.status]
     is_diagnosed = failed.status == "oom" and any(f.kind == "oom" for f in analysis.findings)
     if failed.end and (failed.end.error or "").startswith("KeyboardInterrupt"):
         verb = "was interrupted"

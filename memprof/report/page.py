@@ -14,7 +14,7 @@ from memprof.analysis.verdict import Analysis
 from memprof.report import evidence, figures, outcome, text
 from memprof.report.markup import render
 from memprof.report.ranks import rank_table
-from memprof.units import format_size
+from memprof.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from memprof.report.svg import Chart
@@ -76,7 +76,7 @@ def _contents(analysis: Analysis, devices_shown: int) -> dict[str, Any]:
     return {
         "analysis": analysis,
         "text": text,
-        "root": header.cwd,
+        "root": analysis.root,
         "program": Path(header.argv[0]).name if header.argv else "",
         "headline": outcome.headline(analysis),
         "tiles": _tiles(analysis, devices[0] if devices else None, host),
@@ -95,7 +95,7 @@ def _tiles(
     analysis: Analysis, device: DeviceSummary | None, host: outcome.HostView
 ) -> list[tuple[str, str, str]]:
     """(label, figure, remark) for the row under the verdict."""
-    took = outcome.format_duration(outcome.duration(analysis))
+    took = format_duration(outcome.duration(analysis))
     tiles = [("Steps", f"{analysis.steps:,}", f"{outcome.STATUS_WORDS[analysis.status]}, {took}")]
     if device:
         where = outcome.device_label(analysis, device)

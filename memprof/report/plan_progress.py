@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from memprof.imports import ipython_shell
 from memprof.report.text import printable
 
 PIPED_INTERVAL = 10  # seconds between lines, where a line cannot be rewritten
@@ -55,6 +56,4 @@ def progress(quiet: bool) -> Iterator[Status]:
 
 
 def _in_notebook() -> bool:
-    if "IPython.display" not in sys.modules:
-        return False
-    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    return "IPython.display" in sys.modules and hasattr(ipython_shell(), "kernel")

@@ -1,24 +1,22 @@
 """A plan in the terminal. The verdict is printed as soon as it is known, the ways out later."""
 
-import io
-
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from memprof.planning.answer import Answer
 from memprof.report import plan_words as words
-from memprof.report.console import PIPED_WIDTH, STYLES, indented, labelled, plain, show
+from memprof.report.console import STYLES, as_text, indented, labelled, plain, show
 from memprof.report.terminal import phase_table
 from memprof.units import format_size
 
 
 def render_text(answer: Answer) -> str:
-    buffer = io.StringIO()
-    console = Console(file=buffer, width=PIPED_WIDTH, color_system=None, force_jupyter=False)
-    show_verdict(answer, console)
-    show_ways_out(answer, console)
-    return buffer.getvalue().rstrip("\n")
+    def write(console: Console) -> None:
+        show_verdict(answer, console)
+        show_ways_out(answer, console)
+
+    return as_text(write)
 
 
 def show_verdict(answer: Answer, console: Console) -> None:

@@ -1,6 +1,5 @@
 """The summary that ends a run: the verdict, the findings, and the fullest device by phase."""
 
-import io
 import re
 from typing import TextIO
 
@@ -12,8 +11,8 @@ from memprof.analysis.summary import DeviceSummary, PhaseSummary
 from memprof.analysis.verdict import Analysis
 from memprof.report import figures, outcome
 from memprof.report.console import (
-    PIPED_WIDTH,
     STYLES,
+    as_text,
     bar,
     finding_block,
     finding_line,
@@ -24,7 +23,7 @@ from memprof.report.console import (
     show,
 )
 from memprof.report.text import printable
-from memprof.units import count_of, format_size
+from memprof.units import count_of, format_duration, format_size, share_of
 
 FINDINGS_IN_FULL = 4
 FINDINGS_LISTED = 8
@@ -35,10 +34,7 @@ BAR_WIDTH = 16
 
 
 def render_text(analysis: Analysis) -> str:
-    buffer = io.StringIO()
-    console = Console(file=buffer, width=PIPED_WIDTH, color_system=None, force_jupyter=False)
-    show(console, _summary(analysis, console))
-    return buffer.getvalue().rstrip("\n")
+    return as_text(lambda console: show(console, _summary(analysis, console)))
 
 
 def print_summary(analysis: Analysis, file: TextIO) -> None:
@@ -83,14 +79,13 @@ def _summary(analysis: Analysis, console: Console) -> RenderableType:
 
 
 def _extent(analysis: Analysis) -> str:
-    facts = [count_of(analysis.steps, "step"), outcome.format_duration(outcome.duration(analysis))]
+    facts = [count_of(analysis.steps, "step"), format_duration(outcome.duration(analysis))]
     if len(analysis.recordings) > 1:
         facts.append(count_of(len(analysis.recordings), "rank"))
     return ", ".join(facts)
 
 
 def _findings(analysis: Analysis) -> list[RenderableType]:
-    root = analysis.recordings[0].header.cwd
     parts: list[RenderableType] = []
     after_block = True
     for at, finding in enumerate(analysis.findings[:FINDINGS_LISTED]):
@@ -99,7 +94,9 @@ def _findings(analysis: Analysis) -> list[RenderableType]:
             parts.append(Text())
         after_block = at < FINDINGS_IN_FULL and finding.severity != "note"
         parts.append(
-            finding_block(finding, root, place) if after_block else finding_line(finding, place)
+            finding_block(finding, analysis.root, place)
+            if after_block
+            else finding_line(finding, place)
         )
     if rest := analysis.findings[FINDINGS_LISTED:]:
         parts.append(plain(f"The report has more: {outcome.tally(rest)}.", "dim"))
@@ -112,7 +109,7 @@ def _device_line(analysis: Analysis, device: DeviceSummary) -> Text:
         return Text.assemble(plain(name, "bold"), ": peaks are unknown")
     text = f": peak {format_size(device.peak_allocated)} in {device.peak_phase}"
     if device.peak_reserved is not None:
-        text += f", reserved {outcome.share_of(device.peak_reserved, device.capacity)}"
+        text += f", reserved {share_of(device.peak_reserved, device.capacity)}"
     return Text.assemble(plain(name, "bold"), plain(text))
 
 
@@ -136,7 +133,7 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
         rows.append(("peaks", _spread(analysis)))
     _, host = outcome.fullest_host(analysis)
     if host.rss:
-        used = f"; in use {outcome.share_of(host.used, host.limit)}" if host.used else ""
+        used = f"; in use {share_of(host.used, host.limit)}" if host.used else ""
         rows.append(("host", f"process RSS {format_size(host.rss)}{used}"))
     rows += [("notice", notice) for notice in analysis.notices[:NOTICES_LISTED]]
     if (more := len(analysis.notices) - NOTICES_LISTED) > 0:

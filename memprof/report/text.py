@@ -5,13 +5,13 @@ import re
 
 from memprof.analysis.finding import Finding
 from memprof.recording.schema import Site
+from memprof.sites import INSTALLED
 from memprof.units import count_of
 
 SITES_SHOWN = 3
 _SITE_LABELS = {"oom": "failed at", "eval_spike": "at", "batch_spike": "at"}
 # Control codes, marks that reorder text, and what neither UTF-8 nor XML can carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 
 
 def printable(text: object, limit: int = 2000) -> str:
@@ -23,7 +23,7 @@ def printable(text: object, limit: int = 2000) -> str:
 
 def short_path(file: str, root: str) -> str:
     """As the user would type it in `root`; a library's file from its package down."""
-    if match := _INSTALLED.match(file):
+    if match := INSTALLED.match(file):
         return file[match.end() :]
     return file.removeprefix(root.rstrip(os.sep) + os.sep) if root.strip(os.sep) else file
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from memprof.analysis.endings import last_seen
 from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
 from memprof.recording.model import DeviceSeries, Ints
-from memprof.recording.schema import UNKNOWN
+from memprof.recording.schema import BETWEEN_STEPS, UNKNOWN
 from memprof.report import evidence, outcome
 from memprof.report.figures import in_step_order
 from memprof.report.timeline import bucket_edges
@@ -24,7 +25,6 @@ TraceEvent = dict[str, Any]
 STEP_SLICES = 10_000  # for all devices together; past it, neighbouring steps share a slice
 FEWEST_SLICES = 20
 LAYOUT = "Steps end at measured times. Phases inside a step have equal, not measured, lengths."
-_BETWEEN_STEPS = ("setup", "log", "eval", "save")
 _COLUMNS = ("peak_allocated", "end_allocated", "peak_reserved", "end_reserved")
 
 
@@ -53,7 +53,7 @@ def _events(analysis: Analysis) -> Iterator[TraceEvent]:
         name = f"rank {recording.rank} ({recording.header.host})"
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
         started = round((recording.header.started - origin) * 1e6)
-        ended = round((outcome.last_seen(recording) - origin) * 1e6)
+        ended = round((last_seen(recording) - origin) * 1e6)
         for device in analysis.devices:
             if any(series is device.series for series in recording.devices):
                 threads += 1
@@ -137,11 +137,11 @@ def _step_name(series: DeviceSeries, rows: range) -> str:
 def _stretches(series: DeviceSeries, budget: int) -> list[_Stretch]:
     edges = _edges(len(series), budget)
     stretches = [_Stretch(range(a, b), {}, {}) for a, b in zip(edges, edges[1:], strict=False)]
-    order = [name for name in _BETWEEN_STEPS if name in series.phases]
+    order = [name for name in BETWEEN_STEPS if name in series.phases]
     for name in order + in_step_order(name for name in series.phases if name not in order):
         phase = series.phases[name]
         # These are booked under the step that they follow, and their time passes before the next.
-        between = (phase.rows < 0) | (name in _BETWEEN_STEPS)
+        between = (phase.rows < 0) | (name in BETWEEN_STEPS)
         rows = np.minimum(phase.rows + between, len(series))
         for chosen, side in ((between, "before"), (~between, "inside")):
             places = np.searchsorted(edges, rows[chosen], side="right") - 1

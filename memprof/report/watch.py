@@ -8,6 +8,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.live import Live
 
+from memprof.analysis.endings import last_seen
 from memprof.analysis.finding import Finding, identity
 from memprof.analysis.verdict import Analysis, analyze
 from memprof.errors import InputError
@@ -17,6 +18,7 @@ from memprof.report import dashboard, outcome
 from memprof.report.console import finding_block, open_console, plain, show
 from memprof.report.follow import Follower
 from memprof.report.terminal import print_summary
+from memprof.units import format_duration
 
 POLL_SECONDS = 0.5
 REST_PER_WORK = 4  # a long run is polled less often, so that a login node is not kept busy
@@ -32,9 +34,9 @@ def watch(path: Path, file: TextIO) -> None:
             time.sleep(POLL_SECONDS)
     on_screen = file.isatty() and console.is_terminal and not console.is_dumb_terminal
     last = (_show_screen if on_screen else _show_lines)(_updates(path), console)
-    ended = max(map(outcome.last_seen, last.recordings))
+    ended = max(map(last_seen, last.recordings))
     if ended < began - POLL_SECONDS:  # it could be taken for the job that is about to start
-        ago = outcome.format_duration(time.time() - ended)
+        ago = format_duration(time.time() - ended)
         show(console, plain(f"Nothing is running. This run ended {ago} ago:", "dim"))
     print_summary(last, file)
 
@@ -112,12 +114,14 @@ def _tell_findings(
     analysis: Analysis, told: dict[object, Finding], console: Console
 ) -> dict[object, Finding]:
     """Print the findings that have appeared, worsened or been withdrawn since `told`."""
-    problems = [finding for finding in analysis.findings if finding.severity != "note"]
+    problems = analysis.problems
     now: dict[object, Finding] = {identity(finding): finding for finding in reversed(problems)}
-    root = analysis.recordings[0].header.cwd
     for key, finding in reversed(now.items()):
         if key not in told or (told[key].severity, finding.severity) == ("warning", "error"):
-            show(console, finding_block(finding, root, outcome.finding_place(analysis, finding)))
+            show(
+                console,
+                finding_block(finding, analysis.root, outcome.finding_place(analysis, finding)),
+            )
     for key in told.keys() - now.keys():
         show(console, plain(f"withdrawn: {told[key].summary}"), wrap=False)
     return now

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-Frame = tuple[str, int, str]  # file, line, function
+from memprof.sites import Frame
+
 Stack = tuple[Frame, ...]  # outermost first
 
 

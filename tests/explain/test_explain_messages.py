@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_logs import GIB, MIB, oom
 
-from memprof.explain.cause import advice, cause_of, reason, smaller_batch_helps
-from memprof.explain.messages import Figures, parse_message
+from memprof.analysis.oom_cause import advice, cause_of, reason, smaller_batch_helps
+from memprof.oom_message import Figures, parse_message
 
 OLD = "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 2; 16.00 GiB total capacity; "
 NEW = "CUDA out of memory. Tried to allocate 1.00 GiB. GPU 2 has a total capacity of 16.00 GiB "

@@ -10,8 +10,8 @@ from memprof.analysis.verdict import analyze
 from memprof.errors import InputError
 from memprof.explain.model import load_model
 from memprof.explain.reader import explain_stream
-from memprof.explain.terminal import print_explanation
 from memprof.recording.reader import Reader
+from memprof.report.explanation import print_explanation
 from memprof.report.terminal import print_summary
 
 MODEL = load_model(str(Path(__file__).parent.parent / "cases/models/llama-7b"))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from memprof.allocator.settings import configured, is_expandable, options_in
 from memprof.planning.dry import private
 from memprof.planning.trace import EMPTY_CACHE, Allocation, Stretch, Trace
 from memprof.units import KIB
@@ -148,12 +149,11 @@ class Ledger:
             rest = len(sites) - GUESSES_LISTED
             where = ", ".join(sites[:GUESSES_LISTED]) + (f" and {rest} more" if rest > 0 else "")
             assumptions += [f"Guessed {what}, at {where}."] if sites else []
-        # The old name wins, and the two are not merged.
-        names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-        options = next(filter(None, map(os.environ.get, names)), "").replace(" ", "").split(",")
-        expandable = "expandable_segments:True" in options
+        expandable = is_expandable(configured())
         assumptions += ["The allocator has expandable segments, as set here."] * expandable
-        if others := [word for word in options if word and "expandable_segments" not in word]:
+        if others := [
+            word for word in options_in(configured()) if "expandable_segments" not in word
+        ]:
             assumptions.append(f"The allocator's setting {','.join(others)} is not modelled.")
         return dataclasses.replace(
             self.trace,

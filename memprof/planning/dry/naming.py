@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from memprof.units import format_count
+
 
 def parameter_count(model: Any) -> int:
     def count(weight: Any) -> int:
@@ -15,7 +17,4 @@ def describe(model: Any) -> str:
     count = parameter_count(model)
     while type(model).__name__ in ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine"):
         model = model.module
-    for scale, unit in ((1e9, "B"), (1e6, "M")):
-        if count >= scale * 0.9995:
-            return f"{type(model).__name__}, {count / scale:.3g}{unit} parameters"
-    return f"{type(model).__name__}, {count:,} parameters"
+    return f"{type(model).__name__}, {format_count(count)} parameters"

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from memprof.explain.log import LogExplanation
 from memprof.explain.reader import Explanation
-from memprof.explain.snapshot import DeviceSummary, Holder
+from memprof.explain.snapshot import Holder, SnapshotDevice
 from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
 from memprof.report.text import site_place
 from memprof.units import count_of, format_size, name_ranks
@@ -34,7 +34,7 @@ def print_explanation(explanation: Explanation, file: TextIO) -> None:
         show(console, finding_block(finding, "", place))
 
 
-def _print_device(console: Console, device: DeviceSummary) -> None:
+def _print_device(console: Console, device: SnapshotDevice) -> None:
     peak = "unknown: the snapshot has no trace (see torch.cuda.memory._record_memory_history)"
     if device.peak_allocated is not None:
         peak = _usage(device.peak_allocated, device.peak_reserved)

@@ -1,6 +1,6 @@
 """Why an allocation failed and what to change: one rule for logs, snapshots and live runs."""
 
-from memprof.explain.messages import Figures
+from memprof.oom_message import Figures
 from memprof.units import GIB, MIB, format_size
 
 # The most that the driver's context and its libraries ordinarily take.
