@@ -12,9 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from memprof.callbacks.session import Session, checked_folder
-from memprof.capture.guard import Guard
-from memprof.messages import warn
+from memprof import profiler
+from memprof.callbacks.session import Session, attach_on_init
 from memprof.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
 
@@ -41,7 +40,7 @@ class MemProfLightningCallback(_Base):
         return super().__new__(cls)
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        self._output_dir = checked_folder(output_dir)
+        self._output_dir = profiler.checked_folder(output_dir)
         self._session = Session()
         self._step = 0
         self._sees_loops_return = False
@@ -178,16 +177,7 @@ def attach_to_all(module: Any, patches: Patches) -> None:
             place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
             trainer.callbacks.insert(place, MemProfLightningCallback())
 
-    def wrap(original: Method) -> Method:
-        @functools.wraps(original)
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            guard.run(attach, self)
-
-        return __init__
-
-    guard = Guard("attaching to Lightning", warn)
-    patches.wrap(module.Trainer, "__init__", wrap)
+    attach_on_init(module.Trainer, attach, patches)
 
 
 def _inherit_from_imported() -> bool:

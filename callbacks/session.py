@@ -1,6 +1,7 @@
 """What the Trainer and Lightning callbacks share: one framework's use of the profiler."""
 
 import contextlib
+import functools
 import os
 import re
 import weakref
@@ -17,10 +18,19 @@ if TYPE_CHECKING:
     from memprof.capture.recorder import Recorder
 
 
-def checked_folder(output_dir: Any) -> str | os.PathLike[str] | None:
-    if output_dir is not None and not isinstance(output_dir, (str, os.PathLike)):
-        raise TypeError(f"output_dir must be a path, not {type(output_dir).__name__}")
-    return output_dir
+def attach_on_init(trainer_class: type, attach: Callable[[Any], None], patches: Patches) -> None:
+    """Call `attach` with each trainer that is built from now on."""
+    guard = Guard("attaching to the trainer", warn)
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            guard.run(attach, self)
+
+        return __init__
+
+    patches.wrap(trainer_class, "__init__", wrap)
 
 
 class Session:
@@ -32,7 +42,7 @@ class Session:
         self.trackers = Guard("logging to experiment trackers", warn)
         self._trainer: Callable[[], Any] = lambda: None
         self._depth = 0
-        self._trains = self._owns_steps = False
+        self._trains = False
         self._unsent_peaks: dict[str, int] = {}
         self._eval_peak_is_sent = False
 
@@ -84,9 +94,8 @@ class Session:
 
         def begin(recorder: "Recorder") -> None:
             self._trains = True
-            if owns_steps and not self._owns_steps:
-                self._owns_steps = True
-                recorder.machine.step_owners += 1
+            if owns_steps:
+                recorder.machine.step_owners.add(id(self))
             recorder.framework_counts_from(step)
 
         self.tell(begin)
@@ -156,8 +165,8 @@ class Session:
     def _training_ends(self, recorder: "Recorder") -> None:
         if self._trains and self.profiler is not None and self.profiler.users > 1:
             self.batch_ends()  # profiling goes on, and training may have left in mid-step
-        recorder.machine.step_owners -= self._owns_steps
-        self._trains = self._owns_steps = False
+        recorder.machine.step_owners.discard(id(self))
+        self._trains = False
 
 
 def _metric_name(phase: str) -> str:

@@ -25,11 +25,9 @@ except ModuleNotFoundError as error:
 
 from memprof import profiler
 from memprof.callbacks.forecast import Forecaster
-from memprof.callbacks.session import Session, checked_folder
+from memprof.callbacks.session import Session, attach_on_init
 from memprof.callbacks.trainer_logs import peaks_added
 from memprof.callbacks.trainer_settings import settings_of
-from memprof.capture.guard import Guard
-from memprof.messages import warn
 from memprof.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
 
@@ -50,7 +48,7 @@ class MemProfCallback(TrainerCallback):
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        self._output_dir = checked_folder(output_dir)
+        self._output_dir = profiler.checked_folder(output_dir)
         self._session = Session()
         self._forecaster = Forecaster()
         self._began_late = False
@@ -134,16 +132,7 @@ def attach_to_all(module: Any, patches: Patches) -> None:
             _put_early(trainer, MemProfCallback())
             _adopt(trainer)
 
-    def wrap(original: Method) -> Method:
-        @functools.wraps(original)
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            guard.run(attach, self)
-
-        return __init__
-
-    guard = Guard("attaching to Trainer", warn)
-    patches.wrap(module.Trainer, "__init__", wrap)
+    attach_on_init(module.Trainer, attach, patches)
 
 
 def _find_trainer(frame: FrameType | None) -> tuple[Any, FrameType | None]:

@@ -28,10 +28,10 @@ class _Habit:
 
 def profile(output_dir: str | os.PathLike[str] | None = None) -> "Profile":
     """Profile one step or a whole loop. Recordings go to `output_dir`, or `memprof-runs/`."""
-    if output_dir is not None and not isinstance(output_dir, (str, os.PathLike)):
-        raise TypeError(f"output_dir must be a path, not {type(output_dir).__name__}")
     caller = sys._getframe(1)
-    return Profile(output_dir, (caller.f_code.co_filename, caller.f_lineno))
+    return Profile(
+        profiler.checked_folder(output_dir), (caller.f_code.co_filename, caller.f_lineno)
+    )
 
 
 class Profile:
@@ -41,7 +41,7 @@ class Profile:
         self._output_dir = output_dir
         self._place = place
         self._profiler: profiler.Profiler | None = None
-        self._started = self._owns_steps = self._in_step = False
+        self._started = self._in_step = False
         self._depth = 0
 
     def __enter__(self) -> "Profile":
@@ -123,22 +123,15 @@ class Profile:
     def _stop(self, error: BaseException | None) -> None:
         if self._started and self._profiler is not None:
             self._started = False
-            if self._owns_steps:
-                self._profiler.tell(self._disown_steps)
+            self._profiler.tell(lambda recorder: recorder.machine.step_owners.discard(id(self)))
             self._profiler.release(error)
 
     def _begin_step(self, recorder: "Recorder") -> None:
-        if not self._owns_steps:
-            self._owns_steps = True
-            recorder.machine.step_owners += 1
+        recorder.machine.step_owners.add(id(self))
         recorder.machine.step_begins(by_framework=False)
 
     def _end_step(self, recorder: "Recorder") -> None:
         recorder.machine.step_ends()
-
-    def _disown_steps(self, recorder: "Recorder") -> None:
-        self._owns_steps = False
-        recorder.machine.step_owners -= 1
 
     def _hint_if_habit(self) -> None:
         active = self._profiler

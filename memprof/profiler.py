@@ -40,6 +40,12 @@ def is_disabled() -> bool:
     return os.environ.get("MEMPROF_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
+def checked_folder(output_dir: Any) -> str | os.PathLike[str] | None:
+    if output_dir is not None and not isinstance(output_dir, (str, os.PathLike)):
+        raise TypeError(f"output_dir must be a path, not {type(output_dir).__name__}")
+    return output_dir
+
+
 def acquire(
     folder: str | os.PathLike[str] | None, earlier: "Profiler | None" = None
 ) -> "Profiler | None":

@@ -26,11 +26,6 @@ def backward_entries() -> list[tuple[Any, str]]:
     return [(torch.autograd, "backward"), (torch.autograd, "grad")]
 
 
-def in_backward() -> bool:
-    task_id = _find("_C._current_graph_task_id")
-    return task_id is not None and task_id() != -1
-
-
 def node_order(node: Any) -> int:
     """Rises with each autograd node made."""
     try:
@@ -90,10 +85,28 @@ def tensor_hooks(tensor: Any) -> Any:
     return descriptor.__get__(tensor) if descriptor else None
 
 
+def local_shard(attributes: dict[str, Any]) -> Any:
+    """From a tensor's own attributes: this rank's part of a DTensor, else None."""
+    return attributes.get("_local_tensor")
+
+
+SPARSE_COO_PARTS = ("_indices", "_values")  # the public ones refuse an uncoalesced tensor
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # their keys read as attributes
+MODULE_CALL = "_call_impl"  # the function whose frame has a running module as `self`
 
 
 # torch.compile
+
+_COMPILED_CHILD = "_orig_mod"
+
+
+def inside_compiled(module: Any) -> Any:
+    """The module that `torch.compile` wrapped, or this one if it is no such wrapper."""
+    return dict(torch.nn.Module.named_children(module)).get(_COMPILED_CHILD, module)
+
+
+def without_compiled_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != _COMPILED_CHILD)
 
 
 def never_compiled(function: F) -> F:

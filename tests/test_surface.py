@@ -61,6 +61,11 @@ def test_the_members_of_a_profile_and_a_run():
     assert public(run) == {"findings", "timeline", "to_dict", "plot", "save_html"}
 
 
+def test_the_members_of_a_finding_are_its_json_keys():
+    run = memprof.load(FIXTURES / "format-1" / "demo")
+    assert public(run.findings[0]) == set(run.to_dict()["findings"][0])
+
+
 def test_the_commands_and_their_flags():
     found = {
         name: {flag for action in parser._actions for flag in action.option_strings}

@@ -11,6 +11,7 @@ SMALL_LIMIT = MIB  # requests up to this size have a pool of their own
 SMALL_SEGMENT = 2 * MIB
 LARGE_SEGMENT = 20 * MIB
 OWN_SEGMENT_FROM = 10 * MIB
+SEGMENT_ROUNDING = 2 * MIB
 DEFAULT_POOL = (0, 0)
 
 USED, FREE, UNMAPPED = "used", "free", "unmapped"
@@ -30,7 +31,7 @@ def segment_size(requested: int) -> int:
     size = rounded(requested)
     if size <= SMALL_LIMIT:
         return SMALL_SEGMENT
-    return LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
+    return LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, SEGMENT_ROUNDING)
 
 
 class Block:

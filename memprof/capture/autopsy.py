@@ -17,6 +17,7 @@ from memprof.capture.guard import Guard
 from memprof.capture.monitor import Monitor
 from memprof.capture.recorder import Recorder
 from memprof.capture.stacks import without_own_frames
+from memprof.capture.state import count_state
 from memprof.oom_message import Figures, Message
 from memprof.recording.schema import Failure
 from memprof.sources.cuda import CudaSource
@@ -55,7 +56,7 @@ class Autopsy:
         passes = recorder.machine.passes if failure.phase == "eval" else None
         # Until an update has succeeded, the optimizer and even the model may be strangers.
         is_early = not recorder.rows or failure.phase == "optimizer_init"
-        state = recorder.models.state(recorder.rows, search=is_early)
+        state = count_state(recorder.models, recorder.rows, search=is_early)
         # The message has the figure from before unwinding freed the failing operator's scratch.
         if (total := failure.figures.get("allocated")) is not None:
             start = passes.start[index].allocated if passes and index in passes.start else None

@@ -2,7 +2,8 @@
 
 from memprof.capture.journal import Journal
 from memprof.capture.meter import END, PEAK, Meter, Stretch
-from memprof.capture.models import Models, State
+from memprof.capture.models import Models
+from memprof.capture.state import State, count_state
 from memprof.recording.schema import Composition
 
 NEW_PEAK = 1.005
@@ -118,7 +119,7 @@ class Composer:
         return True
 
     def _state(self) -> State:
-        state = self._models.state(self._journal.rows)
+        state = count_state(self._models, self._journal.rows)
         state.storages.clear()
         return state
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from memprof import torch_private
+from memprof.allocator.blocks import LARGE_SEGMENT, SEGMENT_ROUNDING, SMALL_SEGMENT
 from memprof.capture import tensors
 from memprof.capture.attributes import class_name, instance_dict
 from memprof.oom_message import Message
 from memprof.recording.schema import Shapes
-from memprof.units import MIB
 
 FRAMES_SEARCHED = 12
 _MOST_LOCALS = 200
 # CUDA reports the segment that it asked the driver for. Small requests share fixed-size ones.
-_SEGMENT_ROUNDING, _SHARED_SEGMENTS = 2 * MIB, (2 * MIB, 20 * MIB)
+_SHARED_SEGMENTS = (SMALL_SEGMENT, LARGE_SEGMENT)
 _TORCHS_OWN_NAMES = ("self", "args", "kwargs", "result")
 
 
@@ -27,12 +27,12 @@ def module_of(frames: list[FrameType], models: list[Any]) -> str | None:
     written = [m for m in running if not issubclass(type(m), torch.fx.GraphModule)]
     if not written:
         return None
-    failing = instance_dict(written[-1]).get("_modules", {}).get("_orig_mod", written[-1])
+    failing = torch_private.inside_compiled(written[-1])
     kind = class_name(type(failing)) + (", compiled" if failing is not running[-1] else "")
     # In backward, a checkpointed block is recomputed without the model around it.
     for root in (*models, running[0]):
         for path, module in torch.nn.Module.named_modules(root):
-            name = ".".join(part for part in path.split(".") if part != "_orig_mod")
+            name = torch_private.without_compiled_wrappers(path)
             if module is failing and name:
                 return f"{name} ({kind})"
     return kind
@@ -58,7 +58,7 @@ def tensor_like(frames: list[FrameType], message: Message, models: list[Any]) ->
     if not requested or message.library or (not is_exact and requested in _SHARED_SEGMENTS):
         return None
     highest = requested + message.rounding
-    lowest = requested - message.rounding - (0 if is_exact else _SEGMENT_ROUNDING - 1)
+    lowest = requested - message.rounding - (0 if is_exact else SEGMENT_ROUNDING - 1)
     with torch_private.no_torch_function():
         names = {id(p): name for m in models for name, p in torch.nn.Module.named_parameters(m)}
         candidates = list(_candidates(frames[-FRAMES_SEARCHED:], names))
@@ -103,13 +103,13 @@ def _tensors_in(frame: FrameType, names: dict[int, str]) -> Iterator[tuple[str, 
         return  # generated names tell the user nothing
     for name, value in list(frame.f_locals.items())[:_MOST_LOCALS]:
         if tensors.is_tensor(value) and name not in _TORCHS_OWN_NAMES:
-            local = instance_dict(value).get("_local_tensor", value)  # a DTensor's shard
+            local = tensors.local_part(value)
             for shape in tensors.shapes_of([(name, local)]).values():
                 yield names.get(id(value), name), shape, torch.Tensor.dtype.__get__(local)
 
 
 def _running_modules(frames: list[FrameType]) -> list[Any]:
-    return _selves(frames, torch.nn.Module, function="_call_impl")
+    return _selves(frames, torch.nn.Module, function=torch_private.MODULE_CALL)
 
 
 def _selves(frames: list[FrameType], kind: type, function: str | None = None) -> list[Any]:

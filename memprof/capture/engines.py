@@ -96,7 +96,7 @@ class Engines:
         self._describe(engine)
         recorder = self._recorder
         recorder.models.uses_zero(engine.optimizer, recorder.rows)
-        recorder.machine.step_owners += 1  # or each parameter group would end a step
+        recorder.machine.step_owners.add(id(self))  # or each parameter group would end a step
         state = instance_dict(zero.inner_optimizer(engine.optimizer)).get("state", {})
         # Plain SGD never has state.
         is_first = engine.global_steps == engine.skipped_steps and not any(state.values())
@@ -104,7 +104,7 @@ class Engines:
 
     def _update_ends(self, engine: Any, succeeded: bool) -> None:
         machine = self._recorder.machine
-        machine.step_owners -= 1
+        machine.step_owners.discard(id(self))
         if succeeded and not machine.step_owners:
             machine.step_ends(engine.global_steps)
 

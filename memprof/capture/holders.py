@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from memprof import torch_private
 from memprof.capture import roots, tensors
 from memprof.capture.attributes import class_vars, instance_dict
-from memprof.capture.models import State
 from memprof.capture.references import EACH, Mark, edges_of
 from memprof.capture.stacks import is_users
+from memprof.capture.state import State
 from memprof.recording.redact import redact_text
 
 SECONDS_ALLOWED = 2.0

@@ -20,6 +20,7 @@ from memprof.capture.meter import PEAK, Meter
 from memprof.capture.models import Models
 from memprof.capture.passes import Passes
 from memprof.capture.stacks import current_stack, ranked_sites
+from memprof.capture.state import count_state
 from memprof.capture.suspicion import WINDOW, Trend
 from memprof.capture.watchlist import UNREACHED, Blocks, Watchlist
 from memprof.recording.schema import Cycle, Holder, Look, Site
@@ -225,7 +226,7 @@ class Investigator:
         return self._meter.sources[index].traced_blocks() if self._has_traced else {}
 
     def _take_census(self, library_modules: set[str] | None) -> Census:
-        return take_census(self._models.state(self._journal.rows), library_modules)
+        return take_census(count_state(self._models, self._journal.rows), library_modules)
 
     def _device(self, index: int) -> _Device:
         if index not in self._devices:

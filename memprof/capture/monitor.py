@@ -78,9 +78,9 @@ class Monitor:
             self._show_fullest(self.meter.latest.values())
         self._journal.writer.set_slot(slot)
         if not self._knows_rank and self._journal.rows < 2:
-            self.look_up_rank()
+            self._look_up_rank()
 
-    def look_up_rank(self) -> None:
+    def _look_up_rank(self) -> None:
         """Without a launcher's variables, a process learns its rank on joining the group."""
         if not self._knows_rank and (place := place_in_process_group()):
             self._knows_rank = True
@@ -111,7 +111,7 @@ class Monitor:
         self._sample()
         if self.meter is not None:  # a phase can last minutes, and a kill can come at any point
             self._show_fullest(self.meter.read().values())
-        self.look_up_rank()
+        self._look_up_rank()
         self._slot.time = time.time()
         self._journal.writer.set_slot(self._slot)
 

@@ -32,7 +32,7 @@ class Listener(Protocol):
 class PhaseMachine:
     def __init__(self, meter: Meter, models: Models, listener: Listener) -> None:
         self.phase = "setup"
-        self.step_owners = 0  # frameworks and `prof.step()` users, who say when a step ends
+        self.step_owners: set[int] = set()  # the ids of those who say when a step ends
         self._meter = meter
         self._models = models
         self._listener = listener

@@ -11,9 +11,10 @@ from memprof import torch_private
 from memprof.capture import tensors
 from memprof.capture.attributes import class_name
 from memprof.capture.meter import END, PEAK, Meter, Stretch
-from memprof.capture.models import Models, State, local_parts, parameters_of
+from memprof.capture.models import Known, Models, parameters_of
 from memprof.capture.passes import Mode
 from memprof.capture.phases import PhaseMachine
+from memprof.capture.state import State, count_state, local_parts
 from memprof.recording.schema import Modules, ModuleUse
 
 MOST_MODULES = 48
@@ -50,7 +51,7 @@ class Sampler:
         self._models = models
         self._open: list[_Call] = []
         self._calls = 0
-        self._roots: dict[int, Any] = {}  # weak references, through Known
+        self._roots: dict[int, Known] = {}
         self._kept: Counter[tuple[int, int]] = Counter()  # by module id and device
         self._rises: dict[tuple[int, int], int] = {}
         self._handles: list[Any] = []
@@ -130,7 +131,7 @@ class Sampler:
             self._backwards += 1
             # The first two micro-batches show both cases: without gradients, and with them.
             if self._backwards <= 2:
-                self._gradients = self._models.state(self.row).gradients
+                self._gradients = count_state(self._models, self.row).gradients
                 self.watch_gradients(roots)
 
     def watch_gradients(self, roots: Any) -> None:

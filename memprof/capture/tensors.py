@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from memprof import torch_private
-from memprof.capture.attributes import attributes_of, class_name
+from memprof.capture.attributes import attributes_of, class_name, instance_dict
 from memprof.recording.schema import Shapes
 
 Tensor = torch.Tensor
@@ -17,7 +17,7 @@ MOST_SHAPES = 8
 MOST_NODES = 200_000
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 _SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_coo: torch_private.SPARSE_COO_PARTS,
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
 }
@@ -40,6 +40,13 @@ def is_atom(value: Any) -> bool:
 def grad_of(tensor: Any) -> Any:
     has_one = grad_fn_of(tensor) is None or Tensor.retains_grad.__get__(tensor)
     return Tensor.grad.__get__(tensor) if has_one else None
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of an FSDP or ZeRO-3 parameter, else the tensor itself."""
+    attributes = instance_dict(tensor)
+    shards = (torch_private.local_shard(attributes), attributes.get("ds_tensor"))
+    return next(filter(is_tensor, shards), tensor)
 
 
 def device_name(tensor: Any) -> str:

@@ -45,8 +45,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from memprof.planning.answer import Answer
+    from memprof.planning.options import read_request
     from memprof.planning.runner import solve
-    from memprof.planning.settings import SETTING_NAMES, read_request
+    from memprof.planning.settings import SETTING_NAMES
     from memprof.report.console import open_console
     from memprof.report.plan_progress import progress
     from memprof.report.plan_terminal import show_verdict, show_ways_out

@@ -42,9 +42,10 @@ def plan(
     Trainer's defaults. Bad input raises ValueError.
     """
     arguments = dict(locals())
+    from memprof.planning.options import read_request
     from memprof.planning.result import Plan
     from memprof.planning.runner import solve
-    from memprof.planning.settings import SETTING_NAMES, read_request
+    from memprof.planning.settings import SETTING_NAMES
     from memprof.report.plan_progress import progress
 
     words = [script] if isinstance(script, (str, os.PathLike)) else script or []

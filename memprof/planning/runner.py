@@ -32,9 +32,8 @@ _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_AD
 
 def solve(
     request: Request,
-    on_progress: Callable[[str], object] = lambda text: None,
+    on_progress: Callable[[str], object],
     on_verdict: Callable[[Answer], object] = lambda answer: None,
-    ways_out: bool = True,
 ) -> Answer:
     """A script's own output goes to standard error. A model's is only noise."""
     if not hasattr(os, "fork"):
@@ -42,7 +41,7 @@ def solve(
     environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHERS}
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as job, tempfile.TemporaryFile() as log:
-        pickle.dump((request, ways_out), job)
+        pickle.dump(request, job)
         job.seek(0)
         output: Any = 2 if request.script else log
         worker = subprocess.Popen(

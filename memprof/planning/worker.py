@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 from memprof.errors import InputError
 from memprof.planning.answer import Answer, Outcome
+from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
-from memprof.planning.settings import Request, Settings, objection, packages_needed
+from memprof.planning.settings import Request, Settings
 from memprof.planning.trace import Trace
 from memprof.planning.ways_out import Search, add_allocator_option
 
@@ -26,7 +27,7 @@ Send = Callable[[str, Any], None]
 
 def main(job: int, pipe: int) -> None:
     with open(job, "rb") as file:
-        request, ways_out = pickle.load(file)
+        request = pickle.load(file)
     os.set_inheritable(pipe, False)
     if not request.trust_remote_code:
         sys.modules["kernels"] = None  # type: ignore[assignment]  # it fetches code from the Hub
@@ -40,7 +41,7 @@ def main(job: int, pipe: int) -> None:
         messages.flush()
 
     try:
-        answer = (plan_script if request.script else plan_model)(request, send, ways_out)
+        answer = (plan_script if request.script else plan_model)(request, send)
         send("answer", answer)
     except InputError as error:
         send("error", str(error))
@@ -70,26 +71,25 @@ def explain_failure(error: BaseException) -> str:
     )
 
 
-def plan_script(request: Request, send: Send, ways_out: bool) -> NoReturn:
+def plan_script(request: Request, send: Send) -> NoReturn:
     from memprof.planning.dry.script import dry_run
 
     def deliver(trace: Trace, subject: str) -> NoReturn:
         answer = Answer(Outcome.of(request, request.settings, trace), subject)
         send("verdict", answer)
-        if ways_out:
-            add_allocator_option(answer)
-            if answer.outcome.verdict != "fits":
-                answer.untried.append(
-                    "other settings, since a script is run only once: plan it again with other "
-                    "arguments, or search a transformers model's with `memprof plan MODEL`"
-                )
+        add_allocator_option(answer)
+        if answer.outcome.verdict != "fits":
+            answer.untried.append(
+                "other settings, since a script is run only once: plan it again with other "
+                "arguments, or search a transformers model's with `memprof plan MODEL`"
+            )
         send("answer", answer)
         os._exit(0)
 
     dry_run(request, deliver)
 
 
-def plan_model(request: Request, send: Send, ways_out: bool) -> Answer:
+def plan_model(request: Request, send: Send) -> Answer:
     send("progress", "reading the model's config")
     from memprof.planning.dry.model import Model
     from memprof.planning.dry.training import dry_run
@@ -103,8 +103,7 @@ def plan_model(request: Request, send: Send, ways_out: bool) -> Answer:
         raise InputError(outcome)
     answer = Answer(outcome, model.subject)
     send("verdict", answer)
-    if ways_out:
-        Search(answer, dry_runs, model.has_sdpa).run()
+    Search(answer, dry_runs, model.has_sdpa).run()
     return answer
 
 

@@ -8,66 +8,14 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
 from memprof.patching import Patches
 from memprof.recording.schema import UNKNOWN
+from memprof.sources import cuda_history
 from memprof.sources.cuda_peaks import PEAKS, Stats
 from memprof.sources.source import Reading, Stack
 
-# A user's history has C++ frames too, by default. Without debug information their line is 0.
-_NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
 # NVIDIA's, on servers, Jetsons and WSL; then AMD's.
 DRIVER_FILES = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
-
-
-class _History:
-    """torch's memory history: one setting for the process, ours only while the user has none."""
-
-    def __init__(self) -> None:
-        self._wanted = False
-        self._ours = False
-        self._switching = False
-        self._patches = Patches()
-
-    def start(self) -> None:
-        if not self._wanted:
-            self._wanted = True
-            for owner, name in torch_private.cuda_history_calls():
-                self._patches.wrap(owner, name, self._yield_to_user)
-            self._switch(True)
-
-    def stop(self) -> None:
-        self._wanted = False
-        self._switch(False)
-        self._patches.undo()
-
-    def _switch(self, on: bool) -> None:
-        # A forked child has the parent's setting, but must not touch CUDA.
-        if on == self._ours or not torch.cuda.is_initialized():
-            return
-        if on and torch_private.cuda_history_is_on():
-            return
-        self._switching = True
-        try:
-            self._ours = torch_private.set_cuda_history(on) and on
-        finally:
-            self._switching = False
-
-    def _yield_to_user(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        """The user's calls find history as the user left it, and ours resumes when theirs ends."""
-
-        def history_call(*args: Any, **kwargs: Any) -> Any:
-            if self._switching or not self._wanted:
-                return real(*args, **kwargs)
-            self._wanted = False
-            try:
-                self._switch(False)
-                return real(*args, **kwargs)
-            finally:
-                self._switch(True)
-                self._wanted = True
-
-        return history_call
 
 
 class _DriverCounters:
@@ -119,7 +67,7 @@ class CudaDevices:
         self.native = True  # other allocators fill only allocated and reserved bytes, if any
         self.sees_peaks = False
         self.shortfall: str | None = None  # what cannot be measured, for the user
-        self._history = _History()
+        self._history = cuda_history.History()
         self._patches = Patches()
         self._read: Callable[[int, bool], Stats] = self._read_counters
         self._found: set[int] = set()
@@ -228,14 +176,7 @@ class CudaSource:
             self._devices.trace(on)
 
     def traced_blocks(self) -> dict[int, tuple[int, Stack]]:
-        blocks = {}
-        for segment in torch_private.cuda_segments() if self.native else []:
-            if segment["device"] != self.index:
-                continue
-            for block in segment["blocks"]:
-                if block["state"] == "active_allocated" and (stack := _python_stack(block)):
-                    blocks[block["address"]] = (block["requested_size"], stack)
-        return blocks
+        return cuda_history.traced_blocks(self.index) if self.native else {}
 
     def close(self) -> None:
         """CudaDevices owns what was installed."""
@@ -254,14 +195,6 @@ class CudaSource:
             self._allocations.update(max(_stat(stats, "allocation", "allocated"), 0), is_cut),
             self._retries.update(stats.get("num_alloc_retries", 0), is_cut),
         )
-
-
-def _python_stack(block: dict[str, Any]) -> Stack:
-    return tuple(
-        (frame["filename"], frame["line"], frame["name"])
-        for frame in reversed(block.get("frames", ()))
-        if frame["line"] and not frame["filename"].endswith(_NOT_PYTHON)
-    )
 
 
 def _memory_fraction(index: int) -> float:

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import memprof
 from memprof.capture.attributes import referred_instances
 from memprof.capture.holders import take_census
-from memprof.capture.models import Models, State
+from memprof.capture.models import Models
+from memprof.capture.state import State, count_state
 from memprof.recording import schema
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -236,5 +237,5 @@ def test_gradients_that_another_thread_may_be_freeing_are_not_read():
     model(batch()).sum().backward()
     with ThreadPoolExecutor(1) as other:
         other.submit(models.stepped, optimizer, 0).result()
-        assert not models.state(0).gradients
-    assert models.state(0).gradients == models.state(0).parameters != {}
+        assert not count_state(models, 0).gradients
+    assert count_state(models, 0).gradients == count_state(models, 0).parameters != {}

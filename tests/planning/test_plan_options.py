@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import memprof
 from memprof.errors import InputError
 from memprof.planning.cards import find_card
-from memprof.planning.settings import read_request
+from memprof.planning.options import read_request
 from memprof.units import GIB
 
 

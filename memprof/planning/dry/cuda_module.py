@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from memprof.planning.cards import Card
+from memprof.planning.dry import private
 from memprof.planning.dry.devices import CUDA, caller_is_insider
 from memprof.planning.dry.ledger import Ledger
 
@@ -88,8 +89,7 @@ def answer_for(card: Card, gpus: int, ledger: Ledger) -> None:
         get_rng_state_all=constant([state]),
     )
     vars(torch.cuda.random).update({k: v for k, v in vars(torch.cuda).items() if "_rng_state" in k})
-    for name in ("_record_memory_history", "_dump_snapshot"):
-        setattr(torch.cuda.memory, name, constant(None))
+    private.ignore_memory_history()
     vars(torch.cuda.nvtx).update(range_push=constant(0), range_pop=constant(0), mark=constant(0))
     torch.Tensor.record_stream = constant(None)
     if accelerator := getattr(torch, "accelerator", None):

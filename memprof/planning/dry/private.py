@@ -152,8 +152,33 @@ def below_autocast() -> contextlib.AbstractContextManager[Any]:
 # Training
 
 
+_graph_task = need("torch", "_C._current_graph_task_id")
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
+
+
+def load_in_this_process(may_go_on: Callable[[int], bool]) -> None:
+    """DataLoaders start no workers, and end early once `may_go_on(batches so far)` is false."""
+    single: Any = need("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
+
+    class Batches(single):
+        def __next__(self) -> Any:
+            if not may_go_on(self._num_yielded):
+                raise StopIteration
+            return super().__next__()
+
+    def iterate(loader: Any) -> Any:
+        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
+        return Batches(loader)
+
+    torch.utils.data.DataLoader._get_iterator = iterate
+
+
+def ignore_memory_history() -> None:
+    for name in ("_record_memory_history", "_dump_snapshot"):
+        setattr(torch.cuda.memory, name, lambda *args, **kwargs: None)
 
 
 def wrap_backward(wrap: Callable[[Any], Any]) -> None:

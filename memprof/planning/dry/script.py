@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from memprof.errors import InputError
-from memprof.planning.dry import cuda_module, devices, groups
+from memprof.planning.dry import cuda_module, devices, groups, private
 from memprof.planning.dry.frameworks import adapt_frameworks
 from memprof.planning.dry.ledger import Ledger
 from memprof.planning.dry.operators import convert
@@ -124,23 +124,11 @@ def _stay_in_one_process(request: Request, watcher: Watcher) -> list[int]:
 
     torch.distributed.init_process_group = init_process_group
     torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
-    loader = torch.utils.data.DataLoader
-    loader._get_iterator = lambda self: _Batches(self, watcher)
+    # Workers' tensors would come through shared memory, which fake tensors do not have.
+    private.load_in_this_process(
+        lambda batches: batches < 2 or not watcher.evaluation_has_levelled()
+    )
     return joined
-
-
-class _Batches(torch.utils.data.dataloader._SingleProcessDataLoaderIter):  # type: ignore[misc]
-    """Workers' tensors would come through shared memory, which fake tensors do not have."""
-
-    def __init__(self, loader: Any, watcher: Watcher) -> None:
-        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
-        super().__init__(loader)
-        self._watcher = watcher
-
-    def __next__(self) -> Any:
-        if self._num_yielded > 1 and self._watcher.evaluation_has_levelled():
-            raise StopIteration
-        return super().__next__()
 
 
 def _load_on_the_host() -> None:
