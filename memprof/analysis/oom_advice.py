@@ -14,6 +14,10 @@ _LESS_STATE = (
     "Use an 8-bit optimizer, shard the model over more devices (FSDP, ZeRO-3), offload the "
     "optimizer, or train fewer parameters (LoRA)."
 )
+_WRONG_SIZE = (
+    "Check the sizes on the failing line: a wrong one, or a broadcast such as [n, 1] against [n], "
+    "makes such a tensor. If they are right, shorten the inputs or compute it in chunks."
+)
 _WHY_NOT = {
     "setup": "no batch has run yet",
     "optimizer_init": "optimizer state depends only on the trainable parameters",
@@ -37,6 +41,8 @@ def advise(
     if phase in _WHY_NOT:
         fix = re.sub(r"A smaller batch cannot help[^.]*\. ", "", fix)  # it has a row of its own
         return f"cannot help: {_WHY_NOT[phase]}.", fix
+    if _dwarfs_the_device(failure, figures):
+        return "is unlikely to help: one example's share of the request would not fit.", _WRONG_SIZE
     if phase == "eval":
         return _for_evaluation(failure, figures, recording)
     if state_cannot_fit(failure, figures):
@@ -136,6 +142,11 @@ def _at_batch_size_one(recording: Recording) -> str:
     if uses_checkpointing(recording.settings):
         return f"Shorten the inputs. Or make room: {_LESS_STATE[0].lower()}{_LESS_STATE[1:]}"
     return "Turn on activation checkpointing, shorten the inputs, or compute in 16 bits."
+
+
+def _dwarfs_the_device(failure: Failure, figures: Figures) -> bool:
+    size, limit = _batch_size(failure), _limit(figures)
+    return bool(size and limit and (figures.requested or 0) > size * limit)
 
 
 def _batch_size(failure: Failure) -> int | None:

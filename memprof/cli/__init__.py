@@ -20,7 +20,7 @@ COMMANDS = {
     "plan": "predict whether a run fits, and what to change, without a GPU",
     "explain": "diagnose an error log or a PyTorch memory snapshot",
 }
-BAD_INPUT = 2
+BAD_INPUT, INTERRUPTED = 2, 130
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -56,6 +56,10 @@ def main(argv: list[str] | None = None) -> int:
     except InputError as error:
         print(f"memprof: {error}", file=sys.stderr)
         return BAD_INPUT
+    except KeyboardInterrupt:
+        if args.command in ("run", "demo"):  # these end as the program itself would have
+            raise
+        return INTERRUPTED
     except BrokenPipeError:  # `memprof report DIR | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

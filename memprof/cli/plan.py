@@ -10,7 +10,6 @@ EXAMPLE = (
     "memprof plan openai-community/gpt2 --gpu T4 --batch-size 16 --precision fp16-mixed\n"
     "  memprof plan --gpu A100-80GB --script train.py --epochs 3"
 )
-INTERRUPTED = 130
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,11 +64,8 @@ def execute(args: argparse.Namespace) -> int:
         if not args.json:
             show_verdict(answer, console)
 
-    try:
-        with progress(quiet=bool(script)) as status:
-            answer = solve(request, status.update, on_verdict)
-    except KeyboardInterrupt:
-        return INTERRUPTED
+    with progress(quiet=bool(script)) as status:
+        answer = solve(request, status.update, on_verdict)
     if args.json:
         print(json.dumps(answer.to_dict(), indent=2))
     else:

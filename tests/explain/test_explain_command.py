@@ -8,6 +8,7 @@ import traceback as tracebacks
 import pytest
 from made_logs import CASES, FORWARD, explain, oom, steps, traceback
 
+from memprof.cli import main
 from memprof.recording.schema import MAGIC
 
 TOO_MUCH = 2**60
@@ -122,3 +123,12 @@ def test_a_real_torchrun_job_is_followed_back_to_its_rank(failure, phase, tmp_pa
     assert (finding.cause, finding.ranks) == ("host_oom", [1])
     # The launcher may stop the peer of a killed rank before it can print where it was.
     assert finding.phase in ((phase,) if phase else (None, "backward"))
+
+
+def test_ctrl_c_while_reading_ends_quietly(monkeypatch, capsys):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("memprof.explain.reader.explain_path", interrupted)
+    assert main(["explain", "-"]) == 130
+    assert capsys.readouterr() == ("", "")

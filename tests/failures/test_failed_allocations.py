@@ -84,9 +84,10 @@ def test_in_eval(tmp_path):
         model.eval()[1][0].copies = IMPOSSIBLE
         with torch.no_grad():
             model(torch.ones(64, 8))
-    finding, _ = failure_of(prof)
+    finding, details = failure_of(prof)
     assert (finding.phase, finding.step) == ("eval", 5)
-    assert finding.fix == "Evaluate in smaller batches than 64."
+    assert details["smaller batch"].startswith("is unlikely to help")
+    assert finding.fix.startswith("Check the sizes on the failing line")
 
 
 def test_in_a_named_phase_and_behind_another_exception(tmp_path):
@@ -288,6 +289,16 @@ def test_cuda_forward_leaves_a_snapshot_that_torch_reads(card, allow, tmp_path):
     assert "total_allocated" in _memory_viz.segsum(snapshot)
     assert "raise OutOfMemoryError # 512.0MiB requested" in _memory_viz.trace(snapshot)
     assert snapshot["device_traces"][0][-1]["frames"][0]["name"] == "forward"
+
+
+def test_cuda_eval_in_too_large_a_batch(card, allow, tmp_path):
+    model = wide_model(card.device)
+    with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
+        train(model, torch.optim.SGD(model.parameters()), 2, rows(2, card.device))
+        allow(64 * MIB)
+        with torch.no_grad():
+            model.eval()(rows(2**16, card.device))
+    assert failure_of(prof)[0].fix == "Evaluate in smaller batches than 65,536."
 
 
 def test_cuda_request_is_matched_to_shifted_half_precision_logits(card, allow, tmp_path):
