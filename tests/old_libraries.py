@@ -29,3 +29,10 @@ def accept_eval_strategy():
         original(self, *args, **options)
 
     TrainingArguments.__init__ = __init__
+
+
+def skip_unless_trainer_can_use_deepspeed():
+    import pytest
+
+    if is_older("accelerate", "1.0"):
+        pytest.skip("this accelerate does not start DeepSpeed on a CPU")

@@ -78,6 +78,9 @@ def test_a_script_runs_as_under_python(python, tmp_path, name):
     (tmp_path / "code/train.py").write_text(PROGRAMS[name], encoding="latin-1")
     arguments = ["code/train.py", "-o", "x", "--", "-m", "--fail-on", "a b"]
     plain, profiled = python(*arguments), python(*arguments, profiled=True)
+    if name == "fork" and sys.version_info >= (3, 12):  # it warns of the heartbeat's thread
+        assert "is multi-threaded" in profiled[2]
+        plain, profiled = plain[:2], profiled[:2]
     if name == "ctrl-c":  # the line is marked where the signal happened to arrive
         plain, profiled = ((status, text.splitlines()[-1]) for status, _, text in (plain, profiled))
     assert profiled == plain

@@ -1,7 +1,9 @@
 """Reads the options that a user gave, and refuses those that contradict each other."""
 
+import importlib.metadata
 import importlib.util
 import os
+import re
 from typing import Any
 
 from memprof.errors import InputError
@@ -109,6 +111,8 @@ def objection(settings: Settings, card: Card) -> str | None:
     for package, reason in packages_needed(settings).items():
         if importlib.util.find_spec(package) is None:
             return f"{reason} needs {package}, which is not installed: pip install {package}"
+    if (s.quantize or uses_bnb) and _release("bitsandbytes") < (0, 46):  # it has no meta kernels
+        return "planning with bitsandbytes needs 0.46 or later: upgrade it"
     return None
 
 
@@ -121,6 +125,10 @@ def packages_needed(settings: Settings) -> dict[str, str]:
     if settings.zero_stage is not None:
         reasons["deepspeed"] = "--deepspeed" if settings.deepspeed else str(settings.strategy)
     return reasons
+
+
+def _release(package: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(package))[:2]))
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import ranks
-from old_libraries import is_older
+from old_libraries import is_older, skip_unless_trainer_can_use_deepspeed
 
 import memprof
 
@@ -34,6 +34,8 @@ JOBS = {
 def job(request, tmp_path_factory):
     if request.param == "fsdp2" and is_older("torch", "2.6"):
         pytest.skip("Trainer's FSDP2 needs torch 2.6")
+    if "zero" in request.param:
+        skip_unless_trainer_can_use_deepspeed()
     folder = tmp_path_factory.mktemp("job")
     arguments = [*request.param.split(), "--steps", STEPS, "--leak-on", 1]
     done = ranks.run_ranks(["-m", "memprof", "run", HERE / "trainer_job.py", *arguments], folder)
@@ -141,6 +143,7 @@ trainer.train()
 
 @needs_deepspeed
 def test_a_rank_that_dies_while_deepspeed_builds_its_optimizer(tmp_path):
+    skip_unless_trainer_can_use_deepspeed()
     done = ranks.run_ranks(["-c", KILLED_WHILE_BUILDING], tmp_path)
     assert [rank.returncode for rank in done] == [-9, 1], done[0].stderr + done[1].stderr
     run = memprof.load(tmp_path / "out")

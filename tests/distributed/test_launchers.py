@@ -1,12 +1,14 @@
 """`memprof run` under each launcher, and around programs that start their own ranks."""
 
 import importlib.util
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import ranks
+from old_libraries import is_older
 
 import memprof
 
@@ -61,6 +63,8 @@ def test_accelerate_launch(tmp_path):
 
 @needs("deepspeed")
 def test_the_deepspeed_launcher_and_its_local_rank(tmp_path):
+    if is_older("deepspeed", "0.15") and not shutil.which("numactl"):
+        pytest.skip("on a CPU, this DeepSpeed's launcher needs numactl")
     launcher = ["deepspeed", "--num_accelerators", 2, "--master_addr", "127.0.0.1"]
     done = ranks.run_launcher([*launcher, "--module", "memprof", "run", JOB], tmp_path)
     assert done.returncode == 0, done.stderr

@@ -38,7 +38,7 @@ def train(case, folder):
         fp16=precision == "fp16-mixed",
         save_strategy="no",
         disable_tqdm=True,
-        **{"report_to": [], **options, "optim": case.get("optimizer", "adamw_torch_fused")},
+        **{"report_to": [], **options, "optim": case["optimizer"]},
     )
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=case.get("attention")

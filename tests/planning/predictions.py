@@ -2,8 +2,21 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+
+import pytest
+
+
+class Answers(dict):
+    """A test is skipped when it asks for a case that needs more than is installed."""
+
+    def __getitem__(self, name):
+        answer = super().__getitem__(name)
+        if isinstance(answer, str) and re.search("is not installed|needs .*later", answer):
+            pytest.skip(answer)
+        return answer
 
 
 def predict(cases, as_cuda=True):
@@ -16,7 +29,7 @@ def predict(cases, as_cuda=True):
         env={**os.environ, "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""},
     )
     assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout.splitlines()[-1])
+    return Answers(json.loads(finished.stdout.splitlines()[-1]))
 
 
 def write_config(folder, **values):

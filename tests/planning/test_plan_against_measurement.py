@@ -7,15 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from old_libraries import is_older
+from old_libraries import skip_unless_trainer_can_use_deepspeed
 from predictions import llama, predict, write_config
 
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(is_older("torch", "2.6"), reason="its fixtures plan FSDP, from torch 2.6"),
-]
+pytestmark = pytest.mark.slow
 
 JOB = Path(__file__).with_name("measured_job.py")
 PHASES = ("forward", "backward", "optimizer_init", "optimizer_step", "eval")
@@ -51,6 +48,7 @@ ON_A_GPU = {
 def complete(cases, configs, folder, **sizes):
     return {
         name: {
+            "optimizer": "adamw_torch_fused",  # Trainer's default depends on its version
             **sizes,
             **case,
             "model": str(write_config(folder / case["model"], **configs[case["model"]])),
@@ -98,11 +96,12 @@ def test_phase_peaks_are_within_5_percent_of_a_real_run(small, measured, name):
 
 @pytest.mark.parametrize("name", TWO_RANKS)
 def test_phase_peaks_are_within_5_percent_of_two_real_ranks(small, name):
-    if name == "zero3":
-        pytest.importorskip("deepspeed")
     folder, cases, predicted = small
+    expected = peaks(predicted[name])
+    if name == "zero3":
+        skip_unless_trainer_can_use_deepspeed()
     real = measure({name: cases[name]}, folder)[name]
-    assert peaks(predicted[name]) == pytest.approx(peaks(real), rel=0.05)
+    assert expected == pytest.approx(peaks(real), rel=0.05)
 
 
 @pytest.mark.gpu

@@ -9,10 +9,7 @@ from predictions import llama, predict, write_config
 from memprof.units import MIB
 
 pytest.importorskip("transformers")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(is_older("torch", "2.6"), reason="its fixtures plan FSDP, from torch 2.6"),
-]
+pytestmark = pytest.mark.slow
 
 ENCODER = {
     "hidden_size": 64,
@@ -50,9 +47,11 @@ KINDS = {
         "text_config": {**ENCODER, "hidden_size": 256, "num_key_value_heads": 2},
         "vision_config": QWEN_VISION,
     },
-    "MixtralForCausalLM": llama(layers=1, model_type="mixtral", num_key_value_heads=4),
+    "MixtralForCausalLM": llama(
+        layers=1, model_type="mixtral", num_key_value_heads=4, max_position_embeddings=2048
+    ),
 }
-BASE = {"batch_size": 2, "seq_len": 1024, "eval_batch_size": 0}
+BASE = {"batch_size": 2, "seq_len": 1024, "eval_batch_size": 0, "optimizer": "adamw_torch_fused"}
 OPTIONS = {
     "base": {},
     "hopper": {"gpu": "H100"},
@@ -73,6 +72,7 @@ OPTIONS = {
     "small host": {"host_memory": "100MB"},
 }
 WEIGHTS = 4 * (2 * 4000 * 1024 + 4 * (4 * 1024**2 + 3 * 1024 * 2816 + 2 * 1024) + 1024)
+ROTARY_TABLES = 2 * MIB * is_older("transformers", "4.41")  # a cosine and a sine in each layer
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +82,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plans(folder):
-    for package in ("deepspeed", "peft", "bitsandbytes"):
-        pytest.importorskip(package)
-    model = write_config(folder / "llama", **llama(1024))
+    model = write_config(folder / "llama", **llama(1024, max_position_embeddings=1024))
     cases = {name: {"model": model, **BASE, **options} for name, options in OPTIONS.items()}
     for name, config in KINDS.items():
         home = write_config(folder / name, **{**config, "architectures": [name]})
@@ -129,11 +127,13 @@ def held(plan, phase="optimizer_step"):
 
 def weights(share, within=0.06):
     """Beside two cuBLAS workspaces, and the tails that the allocator leaves on large blocks."""
-    return pytest.approx(share * WEIGHTS + 2 * 8_519_680, rel=within)
+    return pytest.approx(share * WEIGHTS + ROTARY_TABLES + 2 * 8_519_680, rel=within)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_model_trains_and_evaluates(plans, kind):
+    if kind.startswith("Qwen2VL") and is_older("transformers", "4.45"):
+        pytest.skip("Qwen2-VL came with transformers 4.45")
     seen = plans[kind]
     assert not isinstance(seen, str), seen
     assert held(seen, "forward") > held(seen) > 2.5 * held(seen, "setup")
@@ -148,7 +148,11 @@ def test_guesses_and_made_up_inputs_are_listed(plans):
     assert "224 x 224" in assumed("ViTForImageClassification")
     assert "30 s of audio" in assumed("WhisperForConditionalGeneration")
     assert "BertForMaskedLM is used" in assumed("headless")
-    assert "math kernel" in assumed("grouped")
+
+
+@pytest.mark.skipif(is_older("transformers", "4.53"), reason="it repeats grouped heads itself")
+def test_grouped_heads_without_flash_attention_get_the_math_kernel(plans):
+    assert "math kernel" in " ".join(plans["grouped"]["assumptions"])
 
 
 def test_defaults_are_trainers_and_are_named(plans):
@@ -200,7 +204,7 @@ def test_hopper_has_a_larger_cublas_workspace(plans):
 
 def test_four_bit_weights_take_an_eighth_and_skip_the_host(plans):
     embeddings = 2 * 4000 * 1024 * 4
-    packed = (WEIGHTS - embeddings) / 8 + embeddings
+    packed = (WEIGHTS - embeddings) / 8 + embeddings + ROTARY_TABLES
     assert held(plans["qlora"], "setup") == pytest.approx(packed, rel=0.1)
     assert plans["qlora"]["host_bytes"] < WEIGHTS / 10
 

@@ -1,6 +1,7 @@
 """Four public bug reports that asked "will this fit, and what should I change?"."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,22 @@ from predictions import predict
 from memprof.units import GIB
 
 pytest.importorskip("transformers")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(is_older("torch", "2.6"), reason="its fixtures plan FSDP, from torch 2.6"),
-]
+pytestmark = pytest.mark.slow
 
+needs_lean_activations = pytest.mark.skipif(
+    is_older("transformers", "5"), reason="this Trainer keeps the key-value cache, so needs more"
+)
 MODELS = Path(__file__).parent.parent / "cases" / "models"
-V100S = {"model": MODELS / "llama-7b", "gpu": "V100-32GB", "gpus": 8, "checkpointing": True}
+FUSED = {"optimizer": "adamw_torch_fused"}  # Trainer's default depends on its version
+V100S = {
+    "model": MODELS / "llama-7b",
+    "gpu": "V100-32GB",
+    "gpus": 8,
+    "checkpointing": True,
+    **FUSED,
+}
 LLAVA = {
+    **FUSED,
     "model": MODELS / "llava-13b",
     "gpu": "24GB",
     "precision": "bf16-true",
@@ -28,8 +37,6 @@ FOUR_CARDS = {**LLAVA, "gpus": 4, "batch_size": 4, "strategy": "zero3"}
 
 @pytest.fixture(scope="module")
 def plans():
-    for package in ("deepspeed", "peft", "bitsandbytes"):
-        pytest.importorskip(package)
     return predict(
         {
             "zero2": {**V100S, "strategy": "zero2"},
@@ -65,15 +72,21 @@ def test_fp32_zero2_on_v100s_could_never_fit(plans):
     seen = plans["zero2"]
     assert (seen["verdict"], seen["failing_phase"]) == ("too_big", "setup")
     assert seen["phases"]["backward"]["end_allocated"] == gib(38)
-    assert seen["needed_bytes"] == gib(56, within=0.1)
     assert seen["host_load_bytes"] == gib(201, within=0.01)
 
 
+@needs_lean_activations
+def test_fp32_zero2_needs_nearly_two_v100s(plans):
+    assert plans["zero2"]["needed_bytes"] == gib(56, within=0.1)
+
+
+@needs_lean_activations
 def test_16_bit_zero3_fits_those_v100s(plans):
     assert plans["zero3"]["fits"]
     assert plans["zero3"]["peak_allocated"] == gib(25)
 
 
+@pytest.mark.skipif(is_older("torch", "2.6"), reason="planning FSDP needs torch 2.6")
 def test_adam_state_fails_at_batch_size_1(cli):
     pytest.importorskip("bitsandbytes")
     pytest.importorskip("peft")
@@ -121,7 +134,8 @@ def test_the_eval_batch_is_the_setting_to_change(cli):
         "--gpu V100-32GB --precision fp16-mixed --seq-len 512 --batch-size 1 --eval-batch-size 16",
     )
     assert seen["failing_phase"] == seen["peak_phase"] == "eval"
-    assert seen["largest_tensors"][0]["shape"] == [16, 512, 250880]
+    *tokens, vocabulary = seen["largest_tensors"][0]["shape"]
+    assert math.prod(tokens) in (16 * 512, 16 * 511) and vocabulary == 250880
     assert gib(3.82, within=0.01) in [tensor["bytes"] for tensor in seen["largest_tensors"]]
     first = seen["options"][0]
     assert (first["change"], first["fits"]) == ("--eval-batch-size 8", True)

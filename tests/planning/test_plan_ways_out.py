@@ -1,5 +1,7 @@
 """One plan that does not fit: its ways out, and how it shows itself."""
 
+import re
+
 import pytest
 from predictions import llama, predict, write_config
 
@@ -44,8 +46,9 @@ def test_a_way_out_and_the_largest_batch_hold_when_planned_themselves(plan, mode
 def test_the_text_is_marked_as_a_prediction_and_shows_the_defaults(plan):
     text = str(plan)
     assert text.startswith("memprof: Does not fit one GPU of 2.00 GiB. (a prediction")
-    for words in ("defaults", "batch-size 8", "float32 [8, 8, 1024, 1024]", "host RAM", "ways out"):
+    for words in ("defaults", "batch-size 8", "float32 [8, 8, 1024, 1024]", "host RAM"):
         assert words in text
+    assert re.search(r"\d ways? out", text)
 
 
 def test_a_notebook_gets_a_chart_and_no_markup_from_the_user(plan):

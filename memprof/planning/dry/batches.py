@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+import transformers
 
 from memprof.errors import InputError
 from memprof.planning.dry.ledger import Ledger
@@ -138,7 +139,13 @@ class Batches:
                 return count
         with self._ledger.ignoring_host(), torch.no_grad():
             network = model.build(self._dtype, None)
-            encoder = network if hasattr(network, "get_image_features") else network.model
+            parts = (network, getattr(network, "model", None))
+            encoder = next((part for part in parts if hasattr(part, "get_image_features")), None)
+            if encoder is None:  # older ones merge images in by value, which a dry run cannot do
+                raise InputError(
+                    f"planning {model.kind.__name__} needs a later transformers than "
+                    f"{transformers.__version__}: upgrade it"
+                )
             features = encoder.get_image_features(**self._images(1, torch.device("cpu")))
         features = getattr(features, "pooler_output", features)
         return sum(math.prod(part.shape[:-1]) for part in leaves(features))

@@ -12,7 +12,7 @@ from memprof.imports import when_imported
 from memprof.planning.cards import Card
 from memprof.planning.dry import groups
 from memprof.planning.dry.ledger import Ledger
-from memprof.planning.dry.optimizers import page_to_host
+from memprof.planning.dry.optimizers import adapt_bitsandbytes
 from memprof.planning.dry.tensors import GPU
 from memprof.planning.dry.watcher import Watcher
 
@@ -22,7 +22,7 @@ def adapt_frameworks(card: Card, ledger: Ledger, watcher: Watcher) -> None:
     when_imported("transformers.trainer", lambda m: _adapt_trainer(m, ledger, watcher))
     when_imported("accelerate.accelerator", _adapt_accelerate)
     when_imported("deepspeed", lambda m: _adapt_deepspeed(m, card, ledger))
-    when_imported("bitsandbytes", lambda m: page_to_host(m, ledger))
+    when_imported("bitsandbytes", lambda m: adapt_bitsandbytes(m, ledger))
     for package in ("lightning.pytorch", "pytorch_lightning"):
         when_imported(package, _adapt_lightning)
 

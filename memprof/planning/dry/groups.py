@@ -50,6 +50,7 @@ def place_deepspeed_on(card: Card, deepspeed: Any, ledger: Ledger) -> None:
     accelerator.current_device_name = lambda: str(GPU)
     accelerator.device_name = lambda index=None: "cpu" if index is None else str(GPU)
     accelerator.on_accelerator = lambda tensor: tensor.device == GPU
+    accelerator.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # else: numactl
     accelerator.is_fp16_supported = lambda: True
     accelerator.empty_cache = ledger.empty_cache
     accelerator.total_memory = lambda index=None: card.capacity

@@ -29,7 +29,7 @@ def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
 
     import bitsandbytes
 
-    page_to_host(bitsandbytes, ledger)
+    adapt_bitsandbytes(bitsandbytes, ledger)
     kind = "Paged" * name.startswith("paged") + ("Lion" if "lion" in name else "AdamW")
     optimizer = getattr(bitsandbytes.optim, kind + name.rpartition("_")[2])(groups)
     if name.endswith("8bit"):
@@ -40,7 +40,7 @@ def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
     return optimizer
 
 
-def page_to_host(bitsandbytes: Any, ledger: Ledger) -> None:
+def adapt_bitsandbytes(bitsandbytes: Any, ledger: Ledger) -> None:
     """Paged state is CUDA managed memory, which the allocator does not see."""
 
     def get_state_buffer(optimizer: Any, weight: Any, dtype: Any = torch.float32) -> Any:
@@ -53,3 +53,7 @@ def page_to_host(bitsandbytes: Any, ledger: Ledger) -> None:
 
     kind = bitsandbytes.optim.optimizer.Optimizer8bit
     kind.get_state_buffer, kind.prefetch_state = get_state_buffer, lambda *args: None
+    # The updates work in place, and before 0.50 they insist on a real GPU.
+    for name in ("optimizer_update_32bit", "optimizer_update_8bit_blockwise"):
+        setattr(bitsandbytes.functional, name, lambda *args, **kwargs: None)
+    torch.cuda.synchronize = lambda device=None: None
