@@ -1,7 +1,7 @@
 """A run of like model calls, which is known to be forward or eval only once it ends."""
 
-import enum
 from dataclasses import dataclass, field
+from typing import Literal
 
 from memprof.capture.meter import Stretch
 from memprof.capture.models import Known
@@ -11,13 +11,11 @@ from memprof.sources.source import Reading, Stack
 EVAL_REPEATS = 3  # a teacher may see two views of one batch
 
 
-class Mode(enum.Enum):
-    TRAIN = enum.auto()
-    EVAL_WITH_GRADIENTS = enum.auto()
-    NO_GRADIENTS = enum.auto()
+# No enum: before Python 3.12 each use of a member is a Python call, and these are used every step.
+Mode = Literal["train", "eval_with_gradients", "no_gradients"]
 
 
-@dataclass
+@dataclass(slots=True)
 class Passes:
     mode: Mode
     start: dict[int, Reading]
@@ -46,11 +44,11 @@ class Passes:
         """What these passes were, if no backward follows them."""
         if self.label is not None:
             return self.label
-        if self.mode is Mode.TRAIN:
+        if self.mode == "train":
             return "forward"
         if any(model.ran_in_train_mode for model in self.in_eval_mode):
             return "eval"
-        if self.mode is Mode.NO_GRADIENTS:
+        if self.mode == "no_gradients":
             is_trained = any(model.backpropagated for model in self.in_eval_mode)
             if is_trained or (training_seen and self.batches >= EVAL_REPEATS):
                 return "eval"

@@ -5,7 +5,6 @@ from typing import Any, Protocol
 import torch
 
 from memprof.capture import tensors
-from memprof.capture.attributes import instance_dict
 from memprof.capture.meter import PEAK, Meter, Stretch, extend
 from memprof.capture.models import Known, Models, parameters_of
 from memprof.capture.passes import Mode, Passes
@@ -15,6 +14,8 @@ from memprof.recording.schema import BETWEEN_STEPS
 
 Totals = dict[str, Stretch]
 Inputs = list[tuple[str, Any]]
+
+_CACHES = frozenset(("past_key_values", "cache", "encoder_outputs"))
 
 
 class Listener(Protocol):
@@ -62,24 +63,24 @@ class PhaseMachine:
         if not model.has_weights:
             return False  # a loss, a metric or a transform
         model.last_row = self._listener.rows
-        training = bool(instance_dict(module).get("training", True))
+        training = bool(vars(module).get("training", True))
         learns = model.trainable and torch.is_grad_enabled()
         model.ran_in_train_mode |= learns and training
-        mode = Mode.NO_GRADIENTS
+        mode: Mode = "no_gradients"
         if learns:
-            mode = Mode.TRAIN if training else Mode.EVAL_WITH_GRADIENTS
+            mode = "train" if training else "eval_with_gradients"
         inputs = tensors.inputs_of(args, kwargs)
         self._meter.adopt_inputs(inputs)
 
-        continues = _decodes_next_token(inputs, kwargs)
+        continues = not _CACHES.isdisjoint(kwargs) and _decodes_next_token(inputs, kwargs)
         if not continues and self._ends_unmarked_step(learns, model):
             self._end_step(None)
         passes = self._passes
-        if passes is None or (passes.mode is not mode and model.trainable and not passes.entry):
+        if passes is None or (passes.mode != mode and model.trainable and not passes.entry):
             self._book()
             self._close_passes()
             passes = self._open_passes(mode)
-        elif passes.mode is not Mode.TRAIN:
+        elif passes.mode != "train":
             self._book()
         # In an evaluation that generates, a token is no batch and the growing cache is no pile.
         is_batch = not (passes.entry and continues)
@@ -89,11 +90,11 @@ class PhaseMachine:
             passes.in_eval_mode.add(model)
         elements = tensors.elements_in(inputs)
         passes.elements += elements
-        if passes.mode is not Mode.TRAIN and is_batch:
+        if passes.mode != "train" and is_batch:
             self._note_possible_eval_batch(passes, model, inputs, elements)
         self._announce()
         self._listener.pass_began(passes, module, inputs, elements)
-        return passes.mode is not Mode.TRAIN
+        return passes.mode != "train"
 
     def pass_ends(self) -> None:
         before = {device: now.allocated for device, now in self._meter.latest.items()}
@@ -117,7 +118,7 @@ class PhaseMachine:
         if self._passes is None and self._ends_unmarked_step(learns=True, model=None):
             self._emit_step(None)  # no model call was seen, so it ended with the last backward
         if self._passes is None and not self._named:
-            self._open_passes(Mode.TRAIN)  # whatever a backward follows was a forward
+            self._open_passes("train")  # whatever a backward follows was a forward
         self._book()
         if self._passes is not None and not self._passes.entry:
             if self._passes.gradients_on:
@@ -181,7 +182,7 @@ class PhaseMachine:
             self._close_passes()
         self._named.append(name)
         if name == "eval":
-            self._passes = Passes(Mode.NO_GRADIENTS, dict(self._meter.latest), "eval", entry)
+            self._passes = Passes("no_gradients", dict(self._meter.latest), "eval", entry)
         self._announce()
 
     def leave(self, name: str) -> None:
@@ -196,7 +197,7 @@ class PhaseMachine:
         if self._passes is not None and (name == "eval" or not self._passes.entry):
             self._close_passes()
             if "eval" in self._named:
-                self._passes = Passes(Mode.NO_GRADIENTS, dict(self._meter.latest), "eval", name)
+                self._passes = Passes("no_gradients", dict(self._meter.latest), "eval", name)
         self._announce()
 
     def step_begins(self, by_framework: bool) -> None:
@@ -331,7 +332,7 @@ class PhaseMachine:
 
 def _decodes_next_token(inputs: Inputs, kwargs: dict[str, Any]) -> bool:
     """One `generate()` is one step, however many tokens it makes."""
-    if all(kwargs.get(name) is None for name in ("past_key_values", "cache", "encoder_outputs")):
+    if all(kwargs.get(name) is None for name in _CACHES):
         return False
     shapes = tensors.shapes_of([item for item in inputs if item[0].endswith("input_ids")])
     return any(shape[-1] == 1 for shape in shapes.values())

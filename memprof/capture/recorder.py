@@ -17,7 +17,7 @@ from memprof.capture.journal import Journal
 from memprof.capture.meter import END, END_RESERVED, PEAK, Meter, Stretch, highest_by_device
 from memprof.capture.models import Models
 from memprof.capture.monitor import Monitor
-from memprof.capture.passes import Mode, Passes
+from memprof.capture.passes import Passes
 from memprof.capture.phases import Inputs, PhaseMachine, Totals
 from memprof.capture.rows import RowWriter
 from memprof.capture.sampling import Sampler
@@ -238,7 +238,7 @@ class Recorder:
                 piled=passes.piled.get(device, 0),
                 start_reserved=start.reserved if has_reserve else None,
                 end_reserved=values[END_RESERVED] if has_reserve else None,
-                gradients_on=passes.gradients_on and passes.mode is not Mode.TRAIN,
+                gradients_on=passes.gradients_on and passes.mode != "train",
                 shapes=passes.shapes,
                 sites=calling_sites(passes.stack),
                 holder=passes.holders.get(device),

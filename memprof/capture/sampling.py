@@ -12,7 +12,6 @@ from memprof.capture import tensors
 from memprof.capture.attributes import class_name
 from memprof.capture.meter import END, PEAK, Meter, Stretch
 from memprof.capture.models import Known, Models, parameters_of
-from memprof.capture.passes import Mode
 from memprof.capture.phases import PhaseMachine
 from memprof.capture.state import State, count_state, local_parts
 from memprof.recording.schema import Modules, ModuleUse
@@ -114,7 +113,7 @@ class Sampler:
                 if call.highest[device] >= 0:
                     self._rises[key] = max(self._rises.get(key, 0), call.highest[device] - start)
         passes = self._machine.passes
-        if not self._open and passes is not None and passes.mode is not Mode.NO_GRADIENTS:
+        if not self._open and passes is not None and passes.mode != "no_gradients":
             self.outputs = _describe(output) or self.outputs
 
     def _split(self) -> Stretch:

@@ -115,10 +115,14 @@ def writes_gradient(node: Any) -> bool:
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    for at, value in enumerate(args):
-        found += tensors_in(value, f"input {at}" if at else "input")
-    for name, value in kwargs.items():
-        found += tensors_in(value, name)
+    name: Any
+    for name, value in (*enumerate(args), *kwargs.items()):
+        if type(name) is int:
+            name = f"input {name}" if name else "input"
+        if type(value) is Tensor:
+            found.append((name, value))
+        elif value is not None:
+            found += tensors_in(value, name)
     return found
 
 
@@ -138,6 +142,9 @@ def shapes_of(tensors: list[tuple[str, Any]]) -> Shapes:
 
 
 def elements_in(tensors: list[tuple[str, Any]]) -> int:
+    elements = 0
     with torch_private.no_torch_function():
-        counts = [Tensor.numel(tensor) for _, tensor in tensors]
-    return sum(count for count in counts if type(count) is int)
+        for _, tensor in tensors:
+            if type(count := Tensor.numel(tensor)) is int:
+                elements += count
+    return elements

@@ -17,7 +17,7 @@ _TYPE_NAMES = {cls: name for name, cls in EVENTS.items()}
 
 
 def encode_row(row: list[int]) -> bytes:
-    return f"[{','.join(map(str, row))}]\n".encode()
+    return _row_format(len(row)) % tuple(row)
 
 
 def encode_event(event: Event) -> bytes:
@@ -49,6 +49,11 @@ def decode(cls: type[T], data: Any) -> T:
         raise TypeError(f"expected an object for {cls.__name__}")
     hints = _hints(cls)  # type: ignore[arg-type]
     return cls(**{key: _checked(hints[key], value) for key, value in data.items() if key in hints})
+
+
+@functools.cache
+def _row_format(length: int) -> bytes:
+    return b"[" + b",".join([b"%d"] * length) + b"]\n"
 
 
 @functools.lru_cache(maxsize=256)

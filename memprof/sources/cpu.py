@@ -35,12 +35,13 @@ class CpuSource:
         counter.uninstall()
         return None
 
-    def read(self, reset_peak: bool = False) -> Reading:
-        now, peak, blocks, allocations = self._counter.read(reset_peak)
-        return Reading._make((now, UNKNOWN, now, peak, UNKNOWN, blocks, allocations, 0))
+    def read(self) -> Reading:
+        return self.cut(reset_peak=False)
 
-    def cut(self) -> Reading:
-        return self.read(True)
+    def cut(self, reset_peak: bool = True) -> Reading:
+        now, peak, blocks, allocations = self._counter.read(reset_peak)
+        # Reading's own constructor is Python code, and this runs at every phase boundary.
+        return tuple.__new__(Reading, (now, UNKNOWN, now, peak, UNKNOWN, blocks, allocations, 0))
 
     def adopt(self, storage: Any) -> bool:
         """Count a storage that the counter missed: older than it, mapped, shared or NumPy's."""
