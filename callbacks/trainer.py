@@ -1,17 +1,8 @@
-"""`MemProfCallback`, for the Hugging Face Trainer.
+"""`MemProfCallback`, for the Hugging Face Trainer."""
 
-Trainer has no event for an exception, or for the start of evaluation, logging or saving. So the
-instance is moved to a subclass that wraps those methods. Wrappers stored on the instance would
-form a cycle, and keep the model alive after `del trainer`.
-"""
-
-import contextlib
-import functools
 import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -26,15 +17,10 @@ except ModuleNotFoundError as error:
 from memprof import profiler
 from memprof.callbacks.forecast import Forecaster
 from memprof.callbacks.session import Session, attach_on_init
-from memprof.callbacks.trainer_logs import peaks_added
 from memprof.callbacks.trainer_settings import settings_of
+from memprof.callbacks.trainer_subclass import adopt
 from memprof.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
-
-Method = Callable[..., Any]
-
-# By the base's id, and weak: a Trainer class defined in a function may close over the model.
-_subclasses: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
 
 
 class UnknownError(Exception):
@@ -66,7 +52,7 @@ class MemProfCallback(TrainerCallback):
         return type(self)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _adopt(_find_trainer(sys._getframe().f_back)[0])
+        adopt(_find_trainer(sys._getframe().f_back)[0], _callback_of)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         session = self._session
@@ -91,6 +77,20 @@ class MemProfCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_late(None)
 
+    def _enter(self, trainer: Any, method: str, phase: str | None) -> None:
+        """`train()`, `evaluate()` or `predict()` has been called. Training has no one phase."""
+        session = self._session
+        if phase is None:
+            self._end_late(UnknownError())  # a retry, ahead of the heartbeat
+        is_outermost = not session.is_open
+        self._begin(trainer, trainer.args, trains=phase is None)
+        if is_outermost:
+            session.tell(lambda _: _put_early(trainer, self))
+            session.add_settings(lambda: settings_of(trainer))
+        if phase is not None:
+            session.enter(phase, entry=method)
+            session.tell(lambda _: self._forecaster.evaluation_begins(trainer, method))
+
     def _begin(self, trainer: Any, args: Any, trains: bool) -> None:
         folder = self._output_dir or os.path.join(args.output_dir or ".", DEFAULT_FOLDER)
         self._session.begin(trainer, folder, trains)
@@ -102,7 +102,7 @@ class MemProfCallback(TrainerCallback):
             return  # the first of two does the work
         self._began_late = True
         self._begin(trainer, args, trains=True)
-        _adopt(trainer)
+        adopt(trainer, _callback_of)
         if frame is None or self._session.profiler is None:
             return
         thread, frame_id, code = threading.get_ident(), id(frame), frame.f_code
@@ -130,7 +130,7 @@ def attach_to_all(module: Any, patches: Patches) -> None:
     def attach(trainer: Any) -> None:
         if _callback_of(trainer) is None:
             _put_early(trainer, MemProfCallback())
-            _adopt(trainer)
+            adopt(trainer, _callback_of)
 
     attach_on_init(module.Trainer, attach, patches)
 
@@ -164,91 +164,4 @@ def _put_early(trainer: Any, callback: MemProfCallback) -> None:
 
 def _adopt_if_adding(caller: FrameType | None) -> None:
     if caller is not None and caller.f_code.co_name == "add_callback":
-        _adopt(_find_trainer(caller)[0])
-
-
-def _adopt(trainer: Any) -> None:
-    base = type(trainer)
-    if trainer is None or profiler.is_disabled() or "_memprof_base" in vars(base):
-        return
-    with contextlib.suppress(Exception):  # a class may refuse subclasses; `_begin_late` copes
-        subclass = _subclasses.get(id(base)) or _profiled(base)
-        trainer.__class__ = _subclasses[id(base)] = subclass
-
-
-def _profiled(base: Any) -> type:
-    wrappers = {
-        "train": _entry_point(base, "train", phase=None),
-        "evaluate": _entry_point(base, "evaluate", phase="eval"),
-        "predict": _entry_point(base, "predict", phase="eval"),
-        "log": _logging(base),
-        "save_model": _saving(base, "save_model"),
-    }
-    if hasattr(base, "_save_checkpoint"):
-        wrappers["_save_checkpoint"] = _saving(base, "_save_checkpoint")
-
-    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
-        """Pickle finds classes by name, and the name is the base's."""
-        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
-        if arguments == (type(self),):
-            make, arguments = object.__new__, (base,)
-        return make, arguments, *rest
-
-    about = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    extras = {"_memprof_base": base, "__reduce_ex__": __reduce_ex__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), {**wrappers, **about, **extras})
-
-
-def _entry_point(base: type, name: str, phase: str | None) -> Method:
-    @functools.wraps(getattr(base, name))
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        callback = _callback_of(self)
-        if callback is None:
-            return getattr(base, name)(self, *args, **kwargs)
-        session = callback._session
-        if phase is None:
-            callback._end_late(UnknownError())  # a retry, ahead of the heartbeat
-        is_outermost = not session.is_open
-        callback._begin(self, self.args, trains=phase is None)
-        try:
-            if is_outermost:
-                session.tell(lambda _: _put_early(self, callback))
-                session.add_settings(lambda: settings_of(self))
-            if phase is not None:
-                session.enter(phase, entry=name)
-                session.tell(lambda _: callback._forecaster.evaluation_begins(self, name))
-            result = getattr(base, name)(self, *args, **kwargs)
-        except BaseException as error:
-            session.raised(error, phase)
-            session.end(error)
-            raise
-        if phase is not None:
-            session.leave(phase)
-        session.end()
-        return result
-
-    return wrapper
-
-
-def _saving(base: type, name: str) -> Method:
-    @functools.wraps(getattr(base, name))
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        callback = _callback_of(self)
-        with callback._session.phase("save") if callback else contextlib.nullcontext():
-            return getattr(base, name)(self, *args, **kwargs)
-
-    return wrapper
-
-
-def _logging(base: Any) -> Method:
-    @functools.wraps(base.log)
-    def log(self: Any, *args: Any, **kwargs: Any) -> Any:
-        callback = _callback_of(self)
-        logs = args[0] if args else kwargs.get("logs")
-        if callback is None or not isinstance(logs, dict):
-            return base.log(self, *args, **kwargs)
-        session = callback._session
-        with session.phase("log"), peaks_added(self.callback_handler, logs, session.metrics()):
-            return base.log(self, *args, **kwargs)
-
-    return log
+        adopt(_find_trainer(caller)[0], _callback_of)

@@ -81,7 +81,7 @@ class Autopsy:
             failure.shapes = culprit.batch_of(frames)
         if not failure.shapes and failure.phase != "setup":
             is_eval = failure.phase == "eval" and passes is not None
-            failure.shapes = passes.shapes if passes and is_eval else recorder.inputs
+            failure.shapes = passes.shapes if passes and is_eval else recorder.batches.inputs
 
     def _failing_device(self, message: Message) -> int | None:
         sources, backend = self._recorder.meter.sources, message.figures.backend

@@ -1,35 +1,29 @@
 """Listens to the phase machine, and decides what goes into the recording."""
 
-import math
 import time
-from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from memprof import torch_private
-from memprof.capture import tensors
+from memprof.capture.batches import BatchWatch
 from memprof.capture.composition import Composer
+from memprof.capture.evaluations import EvaluationLog
 from memprof.capture.garbage import GarbageWatch
 from memprof.capture.guard import Guard
 from memprof.capture.hooks import Hooks
 from memprof.capture.investigator import Investigator
 from memprof.capture.journal import Journal
-from memprof.capture.meter import END, END_RESERVED, PEAK, Meter, Stretch, highest_by_device
+from memprof.capture.meter import PEAK, Meter, Stretch, highest_by_device
 from memprof.capture.models import Models
 from memprof.capture.monitor import Monitor
 from memprof.capture.passes import Passes
 from memprof.capture.phases import Inputs, PhaseMachine, Totals
 from memprof.capture.rows import RowWriter
 from memprof.capture.sampling import Sampler
-from memprof.capture.stacks import calling_sites, current_stack
 from memprof.recording import schema
 from memprof.sources.host import Host
-from memprof.sources.source import Stack
 
 SAMPLED_STEPS = 2  # the first has no optimizer state yet
 MOST_SAMPLES = 8
-LARGE_BATCH = 1.3  # times the largest so far
-EVALUATIONS_IN_FULL = 8
 DEVICE_SEARCH_SECONDS = 1.0
 # Reading RSS is the dearest part of a very short step.
 RSS_EVERY_STEP_UNTIL, RSS_SECONDS = 256, 0.1
@@ -53,25 +47,20 @@ class Recorder:
         self.sampler = Sampler(self.machine, self.meter, self.models)
         self.composer = Composer(journal, self.meter, self.models)
         self.investigator: Investigator = Investigator(journal, self.meter, self.models)
+        self.batches = BatchWatch(journal)
         self.looking = Guard("the search for leaks", report_error)
         self._journal = journal
         self._host = host
         self._monitor = monitor
         self._rows = RowWriter(journal, self.meter)
+        self._evaluations = EvaluationLog(journal)
         self._garbage = GarbageWatch(self.meter)
         self._hooks = Hooks(self.machine, self.sampler, self.guard, on_error)
         self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
         self._searched_at = self._rss_read_at = 0.0
         self._rss = 0
         self._last_peaks: dict[int, int] = {}
-        self._elements = self._most_elements = self._largest_in_step = self._input_elements = 0
-        self.inputs: schema.Shapes = {}
-        self._largest_inputs: schema.Shapes = {}
-        self._input_stack: Stack = ()
-        self._batch_peak, self._batch_is_large = 0, False
-        self._batch_sites: list[schema.Site] = []
-        self._evaluations: Counter[int] = Counter()
-        self._eval_peaks: dict[int, int] = {}
+        self._batch_is_large = False
         self._peaks_since_asked: dict[str, int] = {}
 
     @property
@@ -115,7 +104,7 @@ class Recorder:
             self.composer.sample_before_update()
         if phase == "backward" and self._batch_is_large:
             self._batch_is_large = False
-            self._batch_sites = self.looking.run(self.investigator.lines_of_activations) or []
+            self.batches.sites = self.looking.run(self.investigator.lines_of_activations) or []
         if phase == "eval":
             self.looking.run(self.investigator.evaluation_goes_on)
         if self.investigator.is_tracing:
@@ -125,7 +114,7 @@ class Recorder:
         if self._steps_to_sample and self._samples < MOST_SAMPLES:
             self.sampler.begin(self.rows)
 
-    def pass_began(self, passes: Passes, module: Any, inputs: Inputs, elements: int) -> None:
+    def pass_began(self, passes: Passes, inputs: Inputs, elements: int) -> None:
         if self.machine.phase == "eval":
             self.looking.run(self.investigator.eval_batch_begins, passes)
             return
@@ -133,27 +122,20 @@ class Recorder:
             self.composer.pass_began()
             if self.sampler.in_first_micro_batches:
                 self.composer.sample_before_pass()
-        if elements > self._largest_in_step:
-            self._largest_in_step = elements
-            if elements != self._input_elements:
-                self._input_elements, self.inputs = elements, tensors.shapes_of(inputs)
-        if elements > self._most_elements or not self._input_stack:
-            if self.rows >= SAMPLED_STEPS and _outgrows(self.inputs, self._largest_inputs):
-                self._batch_is_large = True
-                self.looking.run(self.investigator.large_batch_begins)
-            self._most_elements, self._largest_inputs = elements, self.inputs
-            self._input_stack = current_stack()
+        if self.batches.pass_began(inputs, elements) and self.rows >= SAMPLED_STEPS:
+            self._batch_is_large = True
+            self.looking.run(self.investigator.large_batch_begins)
 
     def passes_ended(self, passes: Passes, phase: str) -> None:
         if phase != "eval":
-            self._elements += passes.elements
+            self.batches.elements += passes.elements
             return
         self.sampler.forget_eval()
         start = {device: now.allocated for device, now in passes.start.items()}
         self.composer.between_steps(phase, passes.stretch, start)
         if passes.batches:
             for device, values in passes.stretch.items():
-                self._write_evaluation(passes, device, values)
+                self._evaluations.write(passes, device, values)
             self.looking.run(self.investigator.evaluation_ended, passes)
 
     def between_steps(self, totals: Totals) -> None:
@@ -170,16 +152,16 @@ class Recorder:
             self._rss, self._rss_read_at = self._host.private_rss(), now
         rss = self._rss
         freed = {device: self._garbage.take(device) for device in self.meter.sources}
-        self._rows.step(totals, rss, freed, self._elements)
+        self._rows.step(totals, rss, freed, self.batches.elements)
         journal.rows += 1
         if self.machine.step_owners:
             self._note_peaks(totals)
         peaks = highest_by_device(totals)
-        if peaks != self._last_peaks or self._batch_sites:
+        if peaks != self._last_peaks or self.batches.sites:
             self._last_peaks = peaks
             self.composer.step_ended(totals, self.sampler.gradients_at_peak)
-            self._write_batch_if_notable(totals)
-        self._elements = self._largest_in_step = 0
+            self.batches.write_if_notable(totals)
+        self.batches.step_ended()
         self._end_sample(created_state="optimizer_init" in totals)
         if now - self._searched_at > DEVICE_SEARCH_SECONDS:
             self._searched_at = now
@@ -193,7 +175,7 @@ class Recorder:
         self.composer = Composer(self._journal, self.meter, self.models)
         self.investigator = Investigator(self._journal, self.meter, self.models)
         self._steps_to_sample, self._samples = SAMPLED_STEPS + 1, 0
-        self._batch_peak = self._most_elements = 0
+        self.batches.forget_steps()
         self._last_peaks = {}
 
     # Events
@@ -207,56 +189,9 @@ class Recorder:
         if created_state:
             self._steps_to_sample = max(self._steps_to_sample, 1)
 
-    def _write_batch_if_notable(self, totals: Totals) -> None:
-        passes = (totals[phase] for phase in ("forward", "backward") if phase in totals)
-        peak = max((values[PEAK] for stretch in passes for values in stretch.values()), default=0)
-        if self.rows == 1 or peak > self._batch_peak * 1.02 > 0:
-            self._batch_peak = peak
-            sites = {(s.file, s.line): s for s in self._batch_sites[:2]}
-            sites.update({(s.file, s.line): s for s in calling_sites(self._input_stack)})
-            self._journal.event(schema.Batch(self.inputs, list(sites.values())))
-        self._batch_sites = []
-
-    def _write_evaluation(self, passes: Passes, device: int, values: list[int]) -> None:
-        """Rows say when every evaluation ran. Details go in for the first few, and new peaks."""
-        self._evaluations[device] += 1
-        is_higher = values[PEAK] > self._eval_peaks.get(device, 0) * 1.02
-        if device not in passes.start or values[END] < 0:
-            return
-        if self._evaluations[device] > EVALUATIONS_IN_FULL and not is_higher:
-            return
-        self._eval_peaks[device] = max(self._eval_peaks.get(device, 0), values[PEAK])
-        start, has_reserve = passes.start[device], values[END_RESERVED] >= 0
-        self._journal.event(
-            schema.Evaluation(
-                device=device,
-                batches=passes.batches,
-                start_allocated=start.allocated,
-                end_allocated=values[END],
-                peak_allocated=values[PEAK] if values[PEAK] >= 0 else None,
-                batch_peak=passes.batch_peak.get(device),
-                piled=passes.piled.get(device, 0),
-                start_reserved=start.reserved if has_reserve else None,
-                end_reserved=values[END_RESERVED] if has_reserve else None,
-                gradients_on=passes.gradients_on and passes.mode != "train",
-                shapes=passes.shapes,
-                sites=calling_sites(passes.stack),
-                holder=passes.holders.get(device),
-                entry=passes.entry,
-            )
-        )
-
     def _note_peaks(self, totals: dict[str, Stretch]) -> None:
         peaks = self._peaks_since_asked
         for phase, stretch in totals.items():
             for values in stretch.values():
                 if values[PEAK] > peaks.get(phase, 0):
                     peaks[phase] = values[PEAK]
-
-
-def _outgrows(shapes: schema.Shapes, largest: schema.Shapes) -> bool:
-    """Input by input, since a long text is nothing beside an image's pixels."""
-    return any(
-        math.prod(shape) > LARGE_BATCH * math.prod(largest.get(name, [0]))
-        for name, shape in shapes.items()
-    )
