@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -59,6 +60,13 @@ def no_report(monkeypatch):
 def unhurried(monkeypatch):
     """No verdict may hang on the machine's speed, or on the heap that other tests have left."""
     monkeypatch.setattr("memprof.budget.FREE_SECONDS", 600.0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_environment():
+    """Older Trainers put settings such as bf16 into the environment, for every later process."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)

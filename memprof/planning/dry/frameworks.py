@@ -50,9 +50,8 @@ def _load_no_weights(modeling: Any, ledger: Ledger) -> None:
         attention = attention or getattr(config, "_attn_implementation_internal", None)
         if isinstance(attention, str) and "flash" in attention:
             attention = "sdpa"
-        quantization = _four_bit_options(
-            quantization or getattr(config, "quantization_config", None)
-        )
+        quantization = quantization or getattr(config, "quantization_config", None)
+        four_bit = _four_bit_options(quantization)
         places = options.get("device_map")
         direct = quantization is not None or (places is not None and str(places) != "cpu")
         own = set(inspect.signature(kind.__init__).parameters) & set(options)
@@ -60,8 +59,11 @@ def _load_no_weights(modeling: Any, ledger: Ledger) -> None:
             model = build_empty(
                 kind, config, dtype, attention, **{key: options[key] for key in own}
             )
-        if quantization is not None:
-            load_in_4bit(model, ledger, **quantization)
+        if four_bit is not None:
+            from transformers.quantizers import AutoHfQuantizer
+
+            load_in_4bit(model, ledger, **four_bit)
+            model.hf_quantizer = AutoHfQuantizer.from_config(quantization)  # Trainer may ask it
         if direct:
             model.to(GPU).hf_device_map = {"": 0}
             ledger.assume("A model with a device_map is placed whole on one GPU.")
