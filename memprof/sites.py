@@ -8,7 +8,7 @@ from memprof.recording.schema import Site
 
 Frame = tuple[str, int, str]  # file, line, function
 
-INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]")
+INSTALLED = re.compile(r"^.*(?<![\w-])(?:site|dist)-packages[/\\]")
 
 
 def choose_site(

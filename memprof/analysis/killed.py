@@ -85,7 +85,7 @@ def find_lost_peers(first: Recording, run: list[Recording]) -> Iterator[Finding]
         what = f"{name_ranks(missing)} left no recording, and may have died first"
         fix = f"Copy the recording or read the log of {name_ranks(missing[:1])}."
     else:
-        how = "ran out of memory" if first.status == "oom" else "was killed"
+        how = endings.FAILURES[first.status]
         what = f"rank {first.rank} {how} first{during(endings.last_phase(first))}"
         fix = f"Cure the failure of rank {first.rank}; the network is not at fault."
     ranks, end = [recording.rank for recording in bereft], bereft[0].end

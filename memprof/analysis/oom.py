@@ -53,7 +53,7 @@ def during(phase: str | None, step: int | None = None) -> str:
     """Such as ` in backward of step 41`."""
     if phase is None:
         return ""
-    if not step or phase == "setup":
+    if not step:
         return f" in {phase}"
     if phase == "other":
         return f" between the phases of step {step:,}"

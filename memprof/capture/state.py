@@ -105,7 +105,7 @@ def _local_bytes(weights: Iterable[Any]) -> Counter[str]:
     """By elements, since many weights may be views into one buffer."""
     sizes: Counter[str] = Counter()
     for weight in filter(_has_shape, weights):
-        local = tensors.local_part(weight)
+        local = tensors.local_part(local_parts(weight)[-1])
         sizes[tensors.device_name(local)] += local.numel() * local.element_size()
     return sizes
 

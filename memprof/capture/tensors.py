@@ -43,10 +43,9 @@ def grad_of(tensor: Any) -> Any:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's shard of an FSDP or ZeRO-3 parameter, else the tensor itself."""
-    attributes = instance_dict(tensor)
-    shards = (torch_private.local_shard(attributes), attributes.get("ds_tensor"))
-    return next(filter(is_tensor, shards), tensor)
+    """This rank's shard of a DTensor, else the tensor itself."""
+    shard = torch_private.local_shard(instance_dict(tensor))
+    return tensor if shard is None else shard
 
 
 def device_name(tensor: Any) -> str:

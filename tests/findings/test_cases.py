@@ -199,8 +199,8 @@ def test_each_finding_is_said_once_during_the_run(runs, name):
 
 def test_the_healthy_reference_cases_hear_nothing_during_the_run(runs):
     healthy = [n for n in SCRIPTS if SCRIPTS[n].parent.name == "training" and n not in FIXES]
-    # What a case allows is real, such as host memory that grows faster under some versions.
-    healthy = [name for name in healthy if not TRUTH[name]["allow"]]
+    if is_older("torch", "2.5"):
+        healthy.remove("mlp_house_prices.py")  # there its host memory really grows fast
     assert [name for name in healthy if "memprof: " in (runs / name / "log").read_text()] == []
 
 

@@ -1,7 +1,6 @@
 """Four public bug reports that asked "will this fit, and what should I change?"."""
 
 import json
-import math
 from pathlib import Path
 
 import pytest
@@ -134,8 +133,8 @@ def test_the_eval_batch_is_the_setting_to_change(cli):
         "--gpu V100-32GB --precision fp16-mixed --seq-len 512 --batch-size 1 --eval-batch-size 16",
     )
     assert seen["failing_phase"] == seen["peak_phase"] == "eval"
-    *tokens, vocabulary = seen["largest_tensors"][0]["shape"]
-    assert math.prod(tokens) in (16 * 512, 16 * 511) and vocabulary == 250880
+    logits = [16 * 511, 250880] if is_older("transformers", "4.41") else [16, 512, 250880]
+    assert seen["largest_tensors"][0]["shape"] == logits
     assert gib(3.82, within=0.01) in [tensor["bytes"] for tensor in seen["largest_tensors"]]
     first = seen["options"][0]
     assert (first["change"], first["fits"]) == ("--eval-batch-size 8", True)

@@ -1,8 +1,7 @@
 """One plan that does not fit: its ways out, and how it shows itself."""
 
-import re
-
 import pytest
+from old_libraries import is_older
 from predictions import llama, predict, write_config
 
 import memprof
@@ -48,7 +47,7 @@ def test_the_text_is_marked_as_a_prediction_and_shows_the_defaults(plan):
     assert text.startswith("memprof: Does not fit one GPU of 2.00 GiB. (a prediction")
     for words in ("defaults", "batch-size 8", "float32 [8, 8, 1024, 1024]", "host RAM"):
         assert words in text
-    assert re.search(r"\d ways? out", text)
+    assert ("1 way out" if is_older("transformers", "4.41") else "ways out") in text
 
 
 def test_a_notebook_gets_a_chart_and_no_markup_from_the_user(plan):

@@ -164,3 +164,8 @@ def test_an_ascii_terminal_gets_a_summary(tmp_path):
         analysis_of(fine_tune(tmp_path, 20).end(), [leak_finding(holder="größe")]), stream
     )
     assert b"gr??e" in stream.buffer.getvalue() and b"####" in stream.buffer.getvalue()
+
+
+def test_a_folder_that_only_ends_like_site_packages_is_the_users():
+    assert short_path("/code/website-packages/a.py", "/code") == "website-packages/a.py"
+    assert short_path("/env/site-packages/torch/a.py", "/code") == "torch/a.py"

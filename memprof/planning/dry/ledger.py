@@ -149,11 +149,10 @@ class Ledger:
             rest = len(sites) - GUESSES_LISTED
             where = ", ".join(sites[:GUESSES_LISTED]) + (f" and {rest} more" if rest > 0 else "")
             assumptions += [f"Guessed {what}, at {where}."] if sites else []
-        expandable = is_expandable(configured())
+        config = configured()
+        expandable = is_expandable(config)
         assumptions += ["The allocator has expandable segments, as set here."] * expandable
-        if others := [
-            word for word in options_in(configured()) if "expandable_segments" not in word
-        ]:
+        if others := [word for word in options_in(config) if "expandable_segments" not in word]:
             assumptions.append(f"The allocator's setting {','.join(others)} is not modelled.")
         return dataclasses.replace(
             self.trace,

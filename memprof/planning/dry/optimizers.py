@@ -41,9 +41,8 @@ def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
 
 
 def adapt_bitsandbytes(bitsandbytes: Any, ledger: Ledger) -> None:
-    """Paged state is CUDA managed memory, which the allocator does not see."""
-
     def get_state_buffer(optimizer: Any, weight: Any, dtype: Any = torch.float32) -> Any:
+        """Paged state is CUDA managed memory, which the allocator does not see."""
         if not optimizer.is_paged or weight.numel() < PAGED_FROM:
             return torch.zeros_like(weight, dtype=dtype)
         ledger.assume("Paged optimizer state counts on the host, where it goes when the GPU fills.")
