@@ -1,10 +1,11 @@
 # Everything is installed into .venv. PYTHON picks the interpreter and TORCH the torch release.
+# On Linux that is the CUDA build, which the tests run on the null driver.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.14.1 torchvision==0.29.1
 VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet
-SOURCES = setup.cfg setup.py memprof/sources/_cpu_counter.c
+SOURCES = setup.cfg setup.py memprof/sources/_cpu_counter.c $(wildcard memprof/simulate/csrc/*)
 
 .PHONY: demo test lint versions benchmark
 
@@ -30,7 +31,7 @@ benchmark: $(VENV)/.demo
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade pip setuptools wheel
-	$(PIP) "$(TORCH)"
+	$(PIP) $(TORCH)
 	touch $@
 
 $(VENV)/.demo: $(VENV)/.torch $(SOURCES)

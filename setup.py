@@ -1,5 +1,6 @@
-"""Only the optional C extension is declared here; setup.cfg holds the rest."""
+"""Only the optional compiled parts are declared here; setup.cfg holds the rest."""
 
+import glob
 import sys
 
 from setuptools import Extension, setup
@@ -7,4 +8,14 @@ from setuptools import Extension, setup
 counter = Extension(
     "memprof.sources._cpu_counter", ["memprof/sources/_cpu_counter.c"], optional=True
 )
-setup(ext_modules=[counter] if sys.platform == "linux" else [])
+# A plain shared library, which is preloaded and never imported.
+null_driver = Extension(
+    "memprof.simulate._null_driver",
+    sorted(glob.glob("memprof/simulate/csrc/*.c")),
+    depends=["memprof/simulate/csrc/cards.h"],
+    define_macros=[("_GNU_SOURCE", None)],
+    libraries=["dl", "pthread"],
+    extra_link_args=["-Wl,-soname,libcuda.so.1"],
+    optional=True,
+)
+setup(ext_modules=[counter, null_driver] if sys.platform == "linux" else [])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from memprof.capture.measures import checkpoints
+
 _ARGUMENTS = (
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
@@ -55,16 +57,10 @@ def _model_settings(model: Any) -> dict[str, Any]:
         "weight_dtype": None if weight is None else str(weight.dtype).removeprefix("torch."),
         "attention": getattr(config, "_attn_implementation", None),
         "lora_rank": getattr(adapter, "r", None),
-        "model_checkpoints": any(map(_checkpoints, model.modules())) or None,
+        "model_checkpoints": any(map(checkpoints, model.modules())) or None,
         "quantized_4bit": getattr(model, "is_loaded_in_4bit", None) or None,
     }
     return {name: _plain(value) for name, value in settings.items() if value is not None}
-
-
-def _checkpoints(module: Any) -> bool:
-    return any(
-        vars(module).get(f"{kind}_checkpointing") is True for kind in ("gradient", "activation")
-    )
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Keeps optional work within the overhead target."""
 
 import contextlib
+import math
+import os
 import time
 from collections.abc import Iterator
 
@@ -8,16 +10,22 @@ FREE_SECONDS = 4.0
 SHARE_OF_RUN = 0.01
 
 
+def time_limit(seconds: float) -> float:
+    """memprof's own tests lift every such limit, so that no verdict depends on the machine."""
+    return math.inf if os.environ.get("MEMPROF_NO_TIME_LIMITS") else seconds
+
+
 class Budget:
     """CPU time to spend: a fixed allowance, and a share of the run so far."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
+        self._free = time_limit(FREE_SECONDS)
         self._spent = 0.0
 
     @property
     def is_left(self) -> bool:
-        return self._spent < FREE_SECONDS + SHARE_OF_RUN * (time.monotonic() - self._started)
+        return self._spent < self._free + SHARE_OF_RUN * (time.monotonic() - self._started)
 
     def charge(self, seconds: float) -> None:
         self._spent += seconds

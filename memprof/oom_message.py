@@ -23,6 +23,10 @@ class Figures:
     others: int | None = None  # what other processes are known to hold
 
     @property
+    def limit(self) -> int | None:
+        return min(filter(None, (self.allowed, self.capacity)), default=None)
+
+    @property
     def unused(self) -> int | None:
         if self.reserved is None or self.allocated is None:
             return None
@@ -63,6 +67,7 @@ _FORMS = [
         (r"(?:cuda|hip)(?:runtime|driver)?error(?:\(2\))?:outofmemory", "cuda", "the driver"),
         (r"cuda_error_out_of_memory|cudaerrormemoryallocation", "cuda", "the driver"),
         (r"hiperroroutofmemory", "cuda", "the driver"),
+        (r"outofmemoryallocating[\d,]+bytes\(allocatedsofar", "cuda", "CuPy"),
         (r"_error_out_of_device_memory", "xpu", "the driver"),
         (r"invalidbuffersize:\d|commandbuffercallbackerroroutofmemory", "mps", "Metal"),
         (r"pt_devmemallocationfailed", "hpu", None),
@@ -85,6 +90,7 @@ def _sized(*patterns: str) -> list[re.Pattern[str]]:
 _REQUESTED = _sized(
     "(?:tried|unable)toallocate#",
     "requested:#",
+    "outofmemoryallocating#",
     "invalidbuffersize:#",
     "(?:calloc|mmap)(?:async)?#",
 )
@@ -113,6 +119,8 @@ def parse_message(text: str) -> Message | None:
 
 
 def _read(text: str, backend: str, library: str | None) -> Message:
+    if library == "CuPy":  # it groups digits, and counts only its own pool
+        text = text.partition("(")[0].replace(",", "")
     request = _search(_REQUESTED, text)
     if request:  # a second request starts another message, whose figures are not this one's
         text = text[: request.end()] + text[request.end() :].partition("triedtoallocate")[0]

@@ -170,7 +170,6 @@ class Profiler:
         guard = Guard("part of the post-mortem", self._report_error)
         self._failures.autopsy = Autopsy(self.recorder, self.monitor, guard)
         Engines(self.recorder, self.patches, self.error_passed).install()
-        self.monitor.in_set_up = lambda: self.tell(_declare_gpus)
         self._write_versions()
 
     def _phase(self) -> str:
@@ -240,14 +239,6 @@ class Profiler:
             self._has_reported_error = True
             warn(text)
             self.journal.sample(schema.Notice(text[0].upper() + text[1:]))
-
-
-def _declare_gpus(recorder: "Recorder") -> None:
-    """No hook fires while a model is loaded, and the process may not survive that."""
-    recorder.meter.find_gpus()
-    for index, source in recorder.meter.sources.items():
-        if source.name != "cpu":
-            recorder.meter.declare(index)
 
 
 def _forget_in_child() -> None:

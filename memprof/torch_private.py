@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -85,14 +86,13 @@ def tensor_hooks(tensor: Any) -> Any:
     return descriptor.__get__(tensor) if descriptor else None
 
 
-def local_shard(attributes: dict[str, Any]) -> Any:
-    """From a tensor's own attributes: this rank's part of a DTensor, else None."""
-    return attributes.get("_local_tensor")
-
-
+LOCAL_SHARD = "_local_tensor"  # the attribute with this rank's part of a DTensor
+FLAT_PARAMETER_SHARD = "_local_shard"  # and of FSDP1's flat parameter
+PARAMETER_MARK = "_is_param"
 SPARSE_COO_PARTS = ("_indices", "_values")  # the public ones refuse an uncoalesced tensor
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # their keys read as attributes
 MODULE_CALL = "_call_impl"  # the function whose frame has a running module as `self`
+MODULE_MOVE = "_apply"  # behind `to()`, `cuda()` and `half()`, once for each submodule
 
 
 # torch.compile
@@ -105,8 +105,10 @@ def inside_compiled(module: Any) -> Any:
     return dict(torch.nn.Module.named_children(module)).get(_COMPILED_CHILD, module)
 
 
-def without_compiled_wrappers(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != _COMPILED_CHILD)
+def without_wrappers(path: str) -> str:
+    """A module's path as the user wrote it, before compiling, FSDP1 or checkpointing."""
+    wrapped = (_COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+    return ".".join(part for part in path.split(".") if part not in wrapped)
 
 
 def never_compiled(function: F) -> F:
@@ -129,17 +131,40 @@ swap_compile_callback: Callable[[Any], Any] = _find(
 ) or never_compiled(lambda callback: None)
 
 
-# CUDA
+# Allocators
 
 
-def cuda_peak_calls() -> list[tuple[Any, str, str]]:
-    """The (owner, stats, reset) calls behind torch.cuda's peaks, then torch.accelerator's."""
-    pairs = [
-        (torch._C, "_cuda_memoryStats", "_cuda_resetPeakMemoryStats"),
-        (torch._C, "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"),
-    ]
-    present = [pair for pair in pairs if all(hasattr(pair[0], name) for name in pair[1:])]
-    return present if pairs[0] in present else []
+def _bindings(*names: str) -> list[tuple[Any, str]]:
+    return [(torch._C, name) for name in names if hasattr(torch._C, name)]
+
+
+def peak_calls(kind: str, generic_first: bool = False) -> list[tuple[Any, str, str]]:
+    """The (owner, stats, reset) calls behind the peaks of `torch.<kind>` and torch.accelerator.
+
+    memprof uses the first. There are none if the user could reach a peak by an unknown call.
+    """
+    own = (torch._C, f"_{kind}_memoryStats", f"_{kind}_resetPeakMemoryStats")
+    generic = (torch._C, "_accelerator_getDeviceStats", "_accelerator_resetPeakStats")
+    pairs = (generic, own) if generic_first else (own, generic)
+    present = [pair for pair in pairs if len(_bindings(*pair[1:])) == 2]
+    has_own_peaks = hasattr(getattr(torch, kind, None), "reset_peak_memory_stats")
+    return present if own in present or not has_own_peaks else []
+
+
+def empty_cache_calls() -> list[tuple[Any, str]]:
+    return _bindings("_cuda_emptyCache", "_accelerator_emptyCache")
+
+
+def cuda_pool_entries() -> list[tuple[Any, str]]:
+    """The calls with which graph trees start to allocate in their private pool."""
+    return _bindings(
+        "_cuda_beginAllocateCurrentThreadToPool", "_cuda_beginAllocateCurrentStreamToPool"
+    )
+
+
+def cublas_workspace_sizes() -> tuple[int, ...]:
+    getters = _bindings("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
+    return tuple(getattr(*getter)() for getter in getters)
 
 
 def cuda_history_is_on() -> bool:
@@ -151,39 +176,60 @@ def cuda_history_is_on() -> bool:
 
 
 def cuda_history_calls() -> list[tuple[Any, str]]:
-    names = (
+    return _bindings(
         "_cuda_record_memory_history",
         "_cuda_record_memory_history_legacy",
         "_cuda_isHistoryEnabled",
     )
-    return [(torch._C, name) for name in names if hasattr(torch._C, name)]
 
 
-def set_cuda_history(on: bool) -> bool:
+def start_cuda_history(stacks: bool, events: int) -> bool:
+    """Keep each new block's Python stack, the last so many allocator events, or both."""
+    return _record_history(
+        enabled="all" if events else "state",
+        context="state" if stacks else None,
+        max_entries=max(events, 1),
+    )
+
+
+def stop_cuda_history() -> bool:
+    return _record_history(enabled=None, context=None)
+
+
+def _record_history(**options: Any) -> bool:
     try:
         record = torch.cuda.memory._record_memory_history
-        if on:
-            record(enabled="state", context="state", stacks="python", max_entries=1)
-        else:
-            record(enabled=None, context=None, stacks="python")
+        if options["enabled"] and _records_pinned_memory(record):
+            options["record_pinned_host_memory"] = True
+        record(stacks="python", **options)
     except (AttributeError, RuntimeError, TypeError):
         return False
     return True
 
 
-def cuda_segments() -> list[dict[str, Any]]:
+@functools.cache
+def _records_pinned_memory(record: Callable[..., None]) -> bool:
+    return "record_pinned_host_memory" in inspect.signature(record).parameters
+
+
+def cuda_snapshot(with_events: bool) -> dict[str, Any] | None:
+    """What `_dump_snapshot` would pickle. Older versions cannot leave the events out."""
     try:
-        try:
-            return torch.cuda.memory_snapshot(include_traces=False)
-        except TypeError:
-            return torch.cuda.memory_snapshot()
+        if not with_events and _can_skip_events():
+            return torch._C._cuda_memorySnapshot((0, 0, False))
+        return torch.cuda.memory._snapshot()
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+@functools.cache
+def _can_skip_events() -> bool:
+    return "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
+
+
+def cuda_block_frames(address: int) -> list[dict[str, Any]]:
+    """One block's stack, innermost first, without a snapshot. Older versions cannot tell it."""
+    try:
+        return torch.cuda.memory._allocation_traceback(address) or []
     except (AttributeError, RuntimeError):
         return []
-
-
-def cuda_snapshot() -> dict[str, Any] | None:
-    """What `_dump_snapshot` would pickle."""
-    try:
-        return torch.cuda.memory._snapshot()
-    except (AttributeError, RuntimeError):
-        return None

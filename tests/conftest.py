@@ -7,11 +7,14 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
-from standin.fixtures import card, standin  # noqa: F401
 
 ROOT = Path(__file__).resolve().parent.parent
 
+pytest_plugins = ["null_gpu.plugin"]
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# No verdict may hang on the machine's speed, here or in a subprocess.
+os.environ["MEMPROF_NO_TIME_LIMITS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -56,10 +59,10 @@ def no_report(monkeypatch):
     monkeypatch.setattr("memprof.profiler.Profiler._write_report", lambda self: None)
 
 
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    """No verdict may hang on the machine's speed, or on the heap that other tests have left."""
-    monkeypatch.setattr("memprof.budget.FREE_SECONDS", 600.0)
+@pytest.fixture
+def time_limits(monkeypatch):
+    """For the tests of those limits themselves."""
+    monkeypatch.delenv("MEMPROF_NO_TIME_LIMITS")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -28,7 +28,9 @@ def source_files():
         Path(*package.split("."), path.relative_to(folder))
         for package, folder in SOURCES.items()
         for path in folder.rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts and path.suffix not in (".so", ".c")
+        if path.is_file()
+        and "__pycache__" not in path.parts
+        and path.suffix not in (".so", ".c", ".h")
     }
 
 
@@ -110,6 +112,7 @@ def test_a_wheel_built_from_the_sdist_has_every_file_and_runs_the_demo(tmp_path,
 
     assert [path for path in source_files() if not (environment.packages / path).exists()] == []
     assert not (environment.packages / "callbacks").exists()
+    assert len(list((environment.packages / "memprof").rglob("*.so"))) == 2
     assert str(environment.packages / "memprof/examples/trainer_demo.py") in printed
     assert_demo_is_complete(report)
 

@@ -2,6 +2,8 @@
 
 import os
 
+from memprof.units import KIB, MIB
+
 
 def configured() -> str:
     """The old name wins, and the two are not merged."""
@@ -14,3 +16,8 @@ def options_in(config: str) -> list[str]:
 
 def is_expandable(config: str) -> bool:
     return "expandable_segments:True" in options_in(config)
+
+
+def default_cublas_workspace(capability: tuple[int, int]) -> int:
+    """The bytes that torch gives cuBLAS for each thread and stream, on a card of this kind."""
+    return 32 * MIB if capability >= (9, 0) else 2 * 4096 * KIB + 8 * 16 * KIB

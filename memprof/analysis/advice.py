@@ -5,6 +5,7 @@ from memprof.recording.model import DeviceSeries
 from memprof.units import count_of, format_size
 
 _BY_TRAIT = {
+    "workspace": "cuBLAS keeps a workspace for each stream: make the streams once, and reuse them.",
     "traceback": (
         "Keep the message (`str(error)`), not the exception: its traceback holds every variable "
         "of the functions that it passed through."
@@ -25,7 +26,16 @@ def leak_cause(track: Track, counts_up: bool) -> str:
         return "unknown_holder"
     if track.fill is not None:
         return "bound_too_large"
-    for trait in ("traceback", "graph", "metric", "lru_cache", "view", "weights", "hook"):
+    for trait in (
+        "traceback",
+        "graph",
+        "metric",
+        "lru_cache",
+        "view",
+        "weights",
+        "hook",
+        "workspace",
+    ):
         if trait in track.traits:
             return {"lru_cache": "cache", "weights": "weight_copies"}.get(trait, trait)
     if _is_cache(track):

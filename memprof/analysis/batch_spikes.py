@@ -77,9 +77,9 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
 
 
 def _lasting_floor(floor: Ints) -> Ints:
-    """What each step found or left for good, so that a leak is not taken for a spike."""
+    """What each step found, or left for good, so that a leak or garbage is not taken for a spike."""
     padded = np.pad(floor, (1, 2), mode="edge")
-    return np.minimum(floor, np.maximum(padded[:-3], np.minimum(padded[2:-1], padded[3:])))
+    return np.maximum(padded[:-3], np.minimum(floor, np.minimum(padded[2:-1], padded[3:])))
 
 
 def _is_scheduled(rows: Ints) -> bool:

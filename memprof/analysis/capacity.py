@@ -1,10 +1,9 @@
 """How much room a device has, and how long a leak takes to fill it."""
 
 from memprof.analysis.summary import driver_view
+from memprof.oom.limits import NEAR_USABLE
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import DriverSample, HostSample
-
-NEAR_CAPACITY = 0.9
 
 
 def usable_bytes(recording: Recording, series: DeviceSeries) -> int | None:
@@ -24,7 +23,7 @@ def usable_bytes(recording: Recording, series: DeviceSeries) -> int | None:
 
 def is_near_capacity(recording: Recording, series: DeviceSeries, peak: float) -> bool:
     usable = usable_bytes(recording, series)
-    return usable is not None and peak >= NEAR_CAPACITY * usable
+    return usable is not None and peak >= NEAR_USABLE * usable
 
 
 def headroom(recording: Recording, series: DeviceSeries) -> int | None:
@@ -36,6 +35,14 @@ def headroom(recording: Recording, series: DeviceSeries) -> int | None:
     floors = series.floor[known]
     excursion = max(int((series.per_step("peak_allocated")[known] - floors).max()), 0)
     return max(usable - int(floors[-1]) - excursion, 0)
+
+
+def host_steps_left(recording: Recording, rate: float) -> int | None:
+    """Until the host is full, if its use grows by `rate` bytes a step."""
+    host = recording.last(HostSample)
+    if rate <= 0 or not (host and host.limit) or host.used is None:
+        return None
+    return int(max(host.limit - host.used, 0) / rate)
 
 
 def runs_out(series: DeviceSeries, steps_left: int | None, what: str = "Memory") -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from memprof.allocator.settings import is_expandable
 from memprof.analysis.finding import Finding
+from memprof.oom.advice import expandable_segments_setting
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.units import count_of, format_size
 
@@ -23,6 +24,11 @@ def find_fragmentation(recording: Recording, series: DeviceSeries) -> Iterator[F
     unused = int(np.median(reserved - series.per_step("peak_allocated")[rows]))
     if unused <= 0 or unused < UNUSED_SHARE * np.median(reserved):
         return
+    backend, is_rocm = (
+        series.device.name.partition(":")[0],
+        "rocm" in str(recording.settings.get("torch")),
+    )
+    setting = expandable_segments_setting(backend, is_rocm)
     yield Finding(
         kind="fragmentation",
         severity="warning" if len(rows) >= LEAST_STEPS_WITH_RETRIES else "note",
@@ -31,10 +37,7 @@ def find_fragmentation(recording: Recording, series: DeviceSeries) -> Iterator[F
             f"Fragmentation: in {count_of(len(rows), 'step')} an allocation succeeded only after "
             f"the cache was flushed, with {format_size(unused)} reserved but unused."
         ),
-        fix=(
-            "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the program starts. "
-            f"Recovers up to {format_size(unused)}."
-        ),
+        fix=(f"Set `{setting}` before the program starts. Recovers up to {format_size(unused)}."),
         step=series.step_at(int(rows[0])),
         bytes=unused,
         _rows=(int(rows[0]), int(rows[-1])),

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analysis import advice
-from memprof.analysis.capacity import ends_too_late, runs_out
+from memprof.analysis.capacity import ends_too_late, host_steps_left, runs_out
 from memprof.analysis.cycle_garbage import has_garbage
 from memprof.analysis.finding import Finding, Severity
 from memprof.analysis.growth import Growth, growth_of
+from memprof.analysis.host_tensors import find_host_tensor_leaks
 from memprof.analysis.leaks import growing_groups
 from memprof.analysis.tracks import tracks_of
 from memprof.recording.model import DeviceSeries, Recording
@@ -18,6 +19,14 @@ from memprof.units import KIB, MIB, format_size
 LEAST_STEPS = 40
 LEAST_GROWTH = 64 * MIB
 PARTS = 6
+_PRIVATE_FIX = (
+    "Look for a list or cache that gains Python objects, arrays or CPU copies on every step. "
+    "`tracemalloc` or memray can name the line."
+)
+_SHARED_FIX = (
+    "The growth is pinned or shared memory. Look for something that keeps pinned tensors, or "
+    "batches from DataLoader workers; keep a `.clone()` of the part that you need."
+)
 
 
 def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
@@ -28,15 +37,16 @@ def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Find
     is_explained = series.device.name == "cpu" and (leaking or has_garbage(recording, series))
     is_first = series is recording.devices[0]
     trend = _rss_trend(recording, series) if is_first and not is_explained else None
+    if is_first and (piles := list(find_host_tensor_leaks(recording))):
+        yield from piles
+        if trend and 3 * sum(pile.bytes_per_step or 0 for pile in piles) >= trend[1]:
+            trend = None  # malloc wastes some beside each tensor that is kept
     if trend is None:
         if chain is not None:
             yield _finding(chain, "note", "It holds no tensor data, only host memory.", series)
         return
     first_row, rate = trend
-    host = recording.last(HostSample)
-    steps_left = None
-    if host and host.limit and host.used is not None:
-        steps_left = int(max(host.limit - host.used, 0) / rate)
+    steps_left = host_steps_left(recording, rate)
     severity: Severity = "error" if ends_too_late(recording, series, steps_left) else "warning"
     if rate < KIB:
         severity = "note"
@@ -50,16 +60,21 @@ def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Find
             severity=severity,
             cause="rss_growth",
             summary=f"Host leak: {growth[0].lower()}{growth[1:]}",
-            fix=(
-                "Look for a list or cache that gains Python objects, arrays or CPU copies on "
-                "every step. `tracemalloc` or memray can name the line."
-            ),
+            fix=_SHARED_FIX if _is_shared(recording, first_row) else _PRIVATE_FIX,
             step=series.step_at(first_row),
             _rows=(first_row, len(series) - 1),
         )
     finding.bytes = round(rate * (len(series) - first_row))
     finding.bytes_per_step, finding.steps_left = round(rate), steps_left
     yield finding
+
+
+def _is_shared(recording: Recording, first_row: int) -> bool:
+    samples = [s for s in recording.all(HostSample) if s.row >= first_row and s.shared is not None]
+    if len(samples) < 2:
+        return False
+    first, last = samples[0], samples[-1]
+    return 2 * ((last.shared or 0) - (first.shared or 0)) > last.rss - first.rss > 0
 
 
 def _graph_chain(recording: Recording, series: DeviceSeries, leaking: set[str]) -> Growth | None:

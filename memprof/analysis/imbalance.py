@@ -6,13 +6,13 @@ from statistics import mean
 from memprof.analysis.capacity import usable_bytes
 from memprof.analysis.finding import GROWTH_KINDS, Finding
 from memprof.analysis.summary import DeviceSummary
+from memprof.oom.limits import FULLER_THAN_PEERS
 from memprof.recording.model import Recording
 from memprof.recording.schema import TRAINING_PHASES, Failure
 from memprof.units import format_size
 
 UNEVEN = 1.5  # times the other devices' mean
 UNEVEN_WHEN_FULL = 1.25
-FULL = 0.8
 IN_USE = 0.01  # of the fullest: below it, a device only got a stray tensor
 
 _IN_ONE_PROCESS = {
@@ -60,7 +60,9 @@ def find_imbalance(
     recording, peak = by_rank[fullest.rank], peaks[id(fullest)]
     usable = usable_bytes(recording, fullest.series)
     has_failed = _failure_on(fullest, recording) is not None
-    is_full = fullest.name != "cpu" and (has_failed or bool(usable and peak >= FULL * usable))
+    is_full = fullest.name != "cpu" and (
+        has_failed or bool(usable and peak >= FULLER_THAN_PEERS * usable)
+    )
     ratio = loads[id(fullest)] / mean(loads[id(device)] for device in rest)
     if ratio < (UNEVEN_WHEN_FULL if is_full else UNEVEN):
         return

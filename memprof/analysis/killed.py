@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from memprof.analysis import endings
 from memprof.analysis.finding import Finding
 from memprof.analysis.oom import during, failing_step, growth_behind
-from memprof.analysis.oom_cause import advice
-from memprof.analysis.oom_words import cause_row
+from memprof.analysis.oom_facts import measures_of
+from memprof.analysis.oom_words import cause_row, fix_text
 from memprof.analysis.plan_command import plan_rows
+from memprof.oom.advice import OomFacts, advise
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample
 from memprof.units import GIB, MIB, format_size, name_ranks
@@ -46,10 +47,12 @@ def find_host_kill(
     ]
     if recording.slot and recording.slot.reserved:
         allocated, reserved = map(format_size, (recording.slot.allocated, recording.slot.reserved))
-        details.append(("device", f"{allocated} allocated, {reserved} reserved"))
+        details.append(("device", f"{allocated} allocated, {reserved} reserved, when last read"))
     trains_on_cpu = any(series.device.name == "cpu" for series in recording.devices)
     is_training = trains_on_cpu and phase in ("forward", "backward", "optimizer_step")
-    fix = advice("capacity" if is_training else "host_oom", phase)
+    measures = measures_of(recording.settings)
+    facts = OomFacts(cause="host_oom", phase=phase, measures=measures, trains_on_host=is_training)
+    fix = fix_text(advise(facts), with_batch_verdict=True)
     growth = growth_behind(recording, "cpu", others, least=(used or rss) // 10 // len(neighbours))
     if growth is not None:
         details.insert(1, ("leak", growth.text))

@@ -28,7 +28,7 @@ def find_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
         total_rate = sum(growth.per_step for group in groups for growth in group)
         steps_left = None if room is None else int(room / total_rate)
         for group in groups:
-            yield _finding(group, recording, series, steps_left)
+            yield leak_finding(group, recording, series, steps_left)
 
 
 def growing_groups(recording: Recording, series: DeviceSeries) -> list[list[Growth]]:
@@ -49,6 +49,10 @@ def growing_groups(recording: Recording, series: DeviceSeries) -> list[list[Grow
             continue
         if not _fits_when_full(growth, recording, series):
             growths.append(_named(growth, tracks, series))
+    return grouped(growths)
+
+
+def grouped(growths: list[Growth]) -> list[list[Growth]]:
     groups: list[list[Growth]] = []
     for growth in sorted(growths, key=lambda growth: -growth.per_step):
         group = next((group for group in groups if _together(group[0], growth)), None)
@@ -102,7 +106,7 @@ def _owner(path: str) -> str:
     return (match[1] or match[2]) if match else container
 
 
-def _finding(
+def leak_finding(
     group: list[Growth], recording: Recording, series: DeviceSeries, steps_left: int | None
 ) -> Finding:
     main, device = group[0], series.device.name

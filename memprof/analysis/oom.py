@@ -6,11 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memprof.analysis import oom_advice
 from memprof.analysis.finding import GROWTH_KINDS, Finding
 from memprof.analysis.oom_cause import cause_of, reason
-from memprof.analysis.oom_words import cause_row, memory_text, on_request, ran_out
+from memprof.analysis.oom_facts import facts_of, state_rows
+from memprof.analysis.oom_words import (
+    cause_row,
+    fix_text,
+    memory_text,
+    on_request,
+    ran_out,
+    smaller_batch_text,
+)
 from memprof.analysis.plan_command import plan_rows
+from memprof.oom.advice import advise
 from memprof.oom_message import Figures
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import BETWEEN_STEPS, Composition, Failure
@@ -106,7 +114,8 @@ def _unattributed_growth(series: DeviceSeries, least: int) -> PileUp | None:
 
 def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Finding:
     figures = figures_of(failure)
-    cause, step = _cause(failure, figures), failing_step(failure.step, failure.phase)
+    cause, step = _cause(failure, recording), failing_step(failure.step, failure.phase)
+    facts = facts_of(failure, figures, cause, recording)
     growth = None
     if cause in ("capacity", "host_oom", "unknown"):
         growth = growth_behind(recording, failure.device_name, others, _shortfall(figures))
@@ -119,9 +128,10 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         ("leak", growth and growth.text),
         ("memory", memory_text(figures)),
         ("filled by", failure.composition and _composition_text(failure.composition)),
-        *oom_advice.state_rows(failure, figures, recording),
+        *state_rows(failure, facts, recording),
     ]
-    smaller, fix = oom_advice.advise(failure, figures, cause, recording)
+    advice = advise(facts)
+    smaller, fix = smaller_batch_text(advice), fix_text(advice)
     if growth is not None:
         smaller, fix = "only delays it.", growth.fix
     details.append(("smaller batch", smaller))
@@ -150,7 +160,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
 def _survived(failures: list[Failure], recording: Recording) -> Finding:
     last = failures[-1]
     figures, step = figures_of(last), failing_step(last.step, last.phase)
-    cause = _cause(last, figures)
+    cause = _cause(last, recording)
     errors = count_of(len(failures), "out-of-memory error")
     summary = f"The program caught {errors}{', the last' * (len(failures) > 1)}"
     summary += during(last.phase, step) + on_request(figures)
@@ -175,8 +185,10 @@ def _survived(failures: list[Failure], recording: Recording) -> Finding:
     )
 
 
-def _cause(failure: Failure, figures: Figures) -> str:
-    if cause_of(figures) == "fragmentation" and oom_advice.state_cannot_fit(failure, figures):
+def _cause(failure: Failure, recording: Recording) -> str:
+    figures = figures_of(failure)
+    facts = facts_of(failure, figures, cause_of(figures), recording)
+    if facts.cause == "fragmentation" and facts.state_cannot_fit:
         return "capacity"
     if figures.requested is not None or figures.backend == "cpu":
         return cause_of(figures)

@@ -1,6 +1,6 @@
 """What an out-of-memory finding says alike for a recording, a log and a snapshot."""
 
-from memprof.analysis.oom_cause import NEARLY_FULL
+from memprof.oom.advice import Advice, Remedy
 from memprof.oom_message import Figures
 from memprof.units import format_size
 
@@ -36,5 +36,27 @@ def memory_text(figures: Figures) -> str:
     return ", ".join(f"{format_size(v)} {name}" for name, v in named.items() if v is not None)
 
 
-def fit_verdict(size: float, capacity: int) -> str:
-    return "too much" if size > capacity else "tight" if size > NEARLY_FULL * capacity else "fits"
+def fix_text(advice: Advice, with_batch_verdict: bool = False) -> str:
+    """`with_batch_verdict` is for a finding that has no row of its own for that."""
+    warns = with_batch_verdict and advice.smaller_batch == "cannot help"
+    remedies = _alternatives(advice.remedies)
+    sentences = (
+        advice.first,
+        warns and f"A smaller batch {smaller_batch_text(advice)}",
+        f"{remedies[0].upper()}{remedies[1:]}.",
+        advice.otherwise and f"If batch size 1 fails too, {_alternatives(advice.otherwise)}.",
+        advice.remark,
+    )
+    return " ".join(sentence for sentence in sentences if isinstance(sentence, str))
+
+
+def smaller_batch_text(advice: Advice) -> str | None:
+    if advice.smaller_batch is None:
+        return None
+    joint = ", " if advice.smaller_batch == "can help" else ": "
+    return f"{joint.join(filter(None, (advice.smaller_batch, advice.because)))}."
+
+
+def _alternatives(remedies: tuple[Remedy, ...]) -> str:
+    *earlier, last = (remedy.text for remedy in remedies)
+    return f"{', '.join(earlier)}, or {last}" if earlier else last

@@ -1,12 +1,12 @@
 """The figures that every report shows for one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from memprof.recording.model import DeviceSeries, Ints, PhaseSeries, Recording
-from memprof.recording.schema import Composition, DriverSample, Modules, ModuleUse
+from memprof.recording.schema import Composition, DriverSample, Modules, ModuleUse, Overhead
 
 
 @dataclass
@@ -43,6 +43,7 @@ class DeviceSummary:
     composition: Composition | None
     modules: list[ModuleUse]
     driver: DriverView | None
+    overhead: Overhead | None = None
 
     @property
     def name(self) -> str:
@@ -78,6 +79,8 @@ class DeviceSummary:
             "composition": filled and {"phase": filled.phase, **filled.parts},
             "modules": [dict(vars(module)) for module in self.modules],
             "driver": self.driver and dict(vars(self.driver)),
+            "workspaces": self.overhead and self.overhead.workspaces or None,
+            "graph_pools": self.overhead and self.overhead.graph_pools or None,
         }
 
 
@@ -86,14 +89,32 @@ def summarize(recording: Recording, series: DeviceSeries) -> DeviceSummary:
     modules = recording.last(Modules, index)
     samples = recording.all(DriverSample, index)
     compositions = reversed(recording.all(Composition, index))
+    composition = max(compositions, key=lambda sample: sample.total, default=None)
+    overhead = _most_overhead(recording.all(Overhead, index))
     return DeviceSummary(
         rank=recording.rank,
         series=series,
         phases={name: _summarize_phase(phase) for name, phase in series.phases.items()},
-        composition=max(compositions, key=lambda sample: sample.total, default=None),
+        composition=composition and _with_workspaces(composition, overhead),
         modules=modules.modules if modules else [],
         driver=driver_view(max(samples, key=lambda sample: sample.used)) if samples else None,
+        overhead=overhead,
     )
+
+
+def _most_overhead(events: list[Overhead]) -> Overhead | None:
+    if not events:
+        return None
+    columns = zip(*((e.workspaces, e.graph_pools, e.cudnn_trials) for e in events), strict=True)
+    return Overhead(events[0].device, *map(max, columns))
+
+
+def _with_workspaces(filled: Composition, overhead: Overhead | None) -> Composition:
+    """They appear in the first step's passes, where they were taken for activations."""
+    moved = min(max(overhead.workspaces - filled.other, 0), filled.activations) if overhead else 0
+    if filled.row > 1 or not moved:
+        return filled
+    return replace(filled, activations=filled.activations - moved, other=filled.other + moved)
 
 
 def driver_view(sample: DriverSample) -> DriverView:

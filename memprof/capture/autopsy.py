@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
 from memprof.capture import culprit, exceptions
 from memprof.capture.attributes import class_name, instance_dict
 from memprof.capture.failures import sizes_of
 from memprof.capture.guard import Guard
+from memprof.capture.measures import measures_in, shard_count
 from memprof.capture.monitor import Monitor
 from memprof.capture.recorder import Recorder
 from memprof.capture.stacks import without_own_frames
@@ -32,13 +32,13 @@ class Autopsy:
         self._guard = guard
 
     def complete(self, failure: Failure, error: BaseException, message: Message) -> None:
-        self._guard.run(self._describe_device, failure, message)
+        self._guard.run(self._describe_device, failure, error, message)
         self._guard.run(self._describe_place, failure, error, message)
 
     def save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
         return self._guard.run(self._save_snapshot, failure, stack, path) or False
 
-    def _describe_device(self, failure: Failure, message: Message) -> None:
+    def _describe_device(self, failure: Failure, error: BaseException, message: Message) -> None:
         recorder = self._recorder
         recorder.meter.find_gpus()
         index = self._failing_device(message)
@@ -62,9 +62,20 @@ class Autopsy:
             start = passes.start[index].allocated if passes and index in passes.start else None
             failure.composition = recorder.composer.now(index, failure.phase, total, state, start)
         failure.trainable = state.trainable[source.name] or None
+        failure.weight_width = state.weight_width
+        self._guard.run(self._describe_measures, failure, error, state.optimizers)
         failure.state_to_come = state.to_come[source.name] or None
         if passes is not None:
             failure.piled, failure.gradients_on = passes.piled.get(index, 0), passes.gradients_on
+
+    def _describe_measures(self, failure: Failure, error: BaseException, unused: list[Any]) -> None:
+        """`unused` are optimizers that may not have stepped yet."""
+        recorder, frames = self._recorder, exceptions.finished_frames(error)
+        models = recorder.models.modules(recorder.rows)
+        optimizers = unused or recorder.models.optimizers(recorder.rows)
+        failure.measures = measures_in(models, optimizers, frames, failure.device_name or "")
+        failure.shards = shard_count(models, optimizers)
+        failure.is_fused = any(map(_is_fused, optimizers))
 
     def _describe_place(self, failure: Failure, error: BaseException, message: Message) -> None:
         recorder, frames = self._recorder, exceptions.finished_frames(error)
@@ -74,8 +85,7 @@ class Autopsy:
         optimizers = recorder.models.optimizers(recorder.rows)
         if optimizer := culprit.optimizer_of(frames) or next(reversed(optimizers), None):
             failure.optimizer = class_name(type(optimizer))
-            is_asked = instance_dict(optimizer).get("defaults", {}).get("fused") is True
-            failure.is_fused = is_asked or failure.optimizer.startswith(("Fused", "DeepSpeed"))
+            failure.is_fused = _is_fused(optimizer)
         passes = recorder.machine.passes
         if failure.phase != "backward":  # where a module is only being recomputed
             failure.shapes = culprit.batch_of(frames)
@@ -87,7 +97,8 @@ class Autopsy:
         sources, backend = self._recorder.meter.sources, message.figures.backend
         alike = [index for index, source in sources.items() if source.name.startswith(backend)]
         if message.device is not None:
-            return next((index for index in alike if sources[index].name == message.device), None)
+            names = (message.device, f"{message.device}:0")  # MPS gives no index
+            return next((index for index in alike if sources[index].name in names), None)
         # cuBLAS and NCCL do not say where.
         return max(
             alike,
@@ -97,7 +108,7 @@ class Autopsy:
 
     def _cuda_figures(self, index: int, source: CudaSource, message: Message) -> Figures:
         """The message's figures, made exact or completed by the counters and by NVML."""
-        figures, now = message.figures, source.read()
+        figures, now = message.figures, source.read_torchs_own()
         total = torch.cuda.get_device_properties(source.index).total_memory
         driver = self._monitor.driver_sample(index, source)
         known: dict[str, Any] = {"capacity": total}
@@ -109,6 +120,8 @@ class Autopsy:
             or abs(figures.allocated - now.allocated) < now.allocated / 200
         ):
             known.update(allocated=now.allocated, reserved=now.reserved)
+        if pools := source.devices.graphs.unallocated[source.index]:  # in use, and no cache
+            known["allocated"] = known.get("allocated", figures.allocated) + pools
         if driver is not None:
             self._recorder.record(driver)
             if figures.free is None:
@@ -120,11 +133,16 @@ class Autopsy:
     def _save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
         sources = self._recorder.meter.sources.values()
         source = next((s for s in sources if s.name == failure.device_name), None)
-        if not isinstance(source, CudaSource) or not source.native:
+        if not isinstance(source, CudaSource):
             return False
-        snapshot = torch_private.cuda_snapshot()
+        history = source.devices.history
+        snapshot = source.devices.snapshot(with_events=history.is_users)
         if snapshot is None:
+            if source.devices.native and source.devices.is_snapshot_too_large:
+                self._recorder.notice("No snapshot was saved: the GPU held too many blocks.")
             return False
+        if not history.is_users:  # our own few events would pass for the whole story
+            snapshot["device_traces"] = []
         _mark_failure(snapshot, source.index, failure, stack)
         partial = path.with_suffix(".partial")
         try:
@@ -138,19 +156,26 @@ class Autopsy:
         return True
 
 
+def _is_fused(optimizer: Any) -> bool:
+    """Whether its update makes no copy of the whole state."""
+    defaults = instance_dict(optimizer).get("defaults", {})
+    is_asked = defaults.get("fused") is True or defaults.get("foreach") is False
+    return is_asked or class_name(type(optimizer)).startswith(("Fused", "DeepSpeed"))
+
+
 def _mark_failure(snapshot: dict[str, Any], device: int, failure: Failure, stack: Stack) -> None:
-    """The allocator logs an OOM only while its history is on. Viewers show that entry."""
+    """The allocator logs an OOM only while its history is on, and then not always with a stack."""
     traces = snapshot.setdefault("device_traces", [])
     traces += [[] for _ in range(device + 1 - len(traces))]
-    if any(entry["action"] == "oom" for entry in traces[device]) or failure.library:
+    if failure.library:
         return
-    frames = reversed(without_own_frames(stack))
-    traces[device].append(
-        {
-            "action": "oom",
-            "size": failure.figures.get("requested", 0),
-            "device_free": failure.figures.get("free", 0),
-            "stream": 0,
-            "frames": [{"filename": f, "line": line, "name": name} for f, line, name in frames],
-        }
-    )
+    # An earlier one, with allocations after it, is a failure that the program survived.
+    recent = (entry for entry in reversed(traces[device]) if entry["action"] in ("oom", "alloc"))
+    entry = next(recent, None)
+    if entry is None or entry["action"] != "oom":
+        requested, free = (failure.figures.get(name, 0) for name in ("requested", "free"))
+        entry = {"action": "oom", "size": requested, "device_free": free, "stream": 0}
+        traces[device].append(entry)
+    if not any(frame["filename"].endswith(".py") for frame in entry.get("frames", ())):
+        frames = reversed(without_own_frames(stack))
+        entry["frames"] = [{"filename": f, "line": line, "name": name} for f, line, name in frames]

@@ -32,7 +32,7 @@ def module_of(frames: list[FrameType], models: list[Any]) -> str | None:
     # In backward, a checkpointed block is recomputed without the model around it.
     for root in (*models, running[0]):
         for path, module in torch.nn.Module.named_modules(root):
-            name = torch_private.without_compiled_wrappers(path)
+            name = torch_private.without_wrappers(path)
             if module is failing and name:
                 return f"{name} ({kind})"
     return kind
@@ -60,13 +60,18 @@ def tensor_like(frames: list[FrameType], message: Message, models: list[Any]) ->
     highest = requested + message.rounding
     lowest = requested - message.rounding - (0 if is_exact else SEGMENT_ROUNDING - 1)
     with torch_private.no_torch_function():
-        names = {id(p): name for m in models for name, p in torch.nn.Module.named_parameters(m)}
+        named = (pair for model in models for pair in torch.nn.Module.named_parameters(model))
+        names = {id(p): torch_private.without_wrappers(name) for name, p in named}
         candidates = list(_candidates(frames[-FRAMES_SEARCHED:], names))
     # A tensor's own type first: most shapes fit some request in some type.
     for cast in (None, torch.float32):
         for name, shape, own in candidates:
             dtype = cast or own
             if lowest <= math.prod(shape) * dtype.itemsize <= highest:
+                # The same tensor before it was flattened or cast says more about the batch.
+                twins = [found for found in candidates if math.prod(found[1]) == math.prod(shape)]
+                if len(shape) == 2 and len(twins[0][1]) > 2:
+                    name, shape, _ = twins[0]
                 kind = str(dtype).removeprefix("torch.")
                 return f"{' x '.join(map(str, shape))} in {kind}, {name}"
     return None

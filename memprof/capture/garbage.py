@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections import Counter
 
 from memprof import torch_private
@@ -9,7 +10,14 @@ from memprof.capture.meter import Meter
 
 
 class GarbageWatch:
+    """Reads the counters around each collection on the thread that trains.
+
+    While another thread collects, backward may be freeing activations, which would pass for
+    garbage. That thread must not wait for the allocator's lock either.
+    """
+
     def __init__(self, meter: Meter) -> None:
+        self.thread = threading.get_ident()
         self._meter = meter
         self._before: dict[int, int] = {}
         self._freed: Counter[int] = Counter()
@@ -26,7 +34,9 @@ class GarbageWatch:
 
     @torch_private.never_compiled
     def _on_collection(self, stage: str, info: dict[str, int]) -> None:
-        """Runs on any thread, at any moment, so it takes no lock and reports no error."""
+        """Runs at any moment, so it does not enter the recorder, and reports no error."""
+        if threading.get_ident() != self.thread:
+            return
         compile_callback = torch_private.swap_compile_callback(None)
         try:
             if stage == "start":

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memprof import torch_private
+from memprof.budget import time_limit
 from memprof.capture import roots, tensors
 from memprof.capture.attributes import class_vars, instance_dict
 from memprof.capture.references import EACH, Mark, edges_of
@@ -110,7 +111,7 @@ class _Walk:
         self._graphs: list[tuple[int, Any, _Path, str]] = []
         self._into_library_classes = False
         self._moves = 0
-        self._deadline = time.thread_time() + SECONDS_ALLOWED
+        self._deadline = time.thread_time() + time_limit(SECONDS_ALLOWED)
 
     def follow(self, starts: Iterable[roots.Root], into_library_classes: bool = False) -> None:
         self._into_library_classes = into_library_classes

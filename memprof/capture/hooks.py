@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from memprof import torch_private
+from memprof.capture.graph_replays import GraphReplays
 from memprof.capture.guard import Guard
 from memprof.capture.phases import PhaseMachine
 from memprof.capture.sampling import Sampler
@@ -32,12 +34,15 @@ class Hooks:
         sampler: Sampler,
         guard: Guard,
         on_error: Callable[[BaseException], None],
+        on_weights: Callable[[], None],
     ) -> None:
         self._machine = machine
         self._sampler = sampler
         self._guard = guard
         self._on_error = on_error
+        self._on_weights = on_weights
         self._patches = Patches()
+        self._replays = GraphReplays(machine, guard, lambda: self._inside is not None)
         # Not thread-local: CUDA's backward and DataParallel's replicas run on other threads.
         self._inside: int | None = None  # the thread that is in a model call or in backward
         self._passing = False  # inside, with nothing to learn from nested calls
@@ -54,6 +59,12 @@ class Hooks:
         self._patches.on_undo(before.remove)
         after = register_optimizer_step_post_hook(self._hook(self._optimizer_ends))
         self._patches.on_undo(after.remove)
+        self._replays.install(self._patches)
+        # Nothing else fires while a model is loaded, and the process may not survive that.
+        if hasattr(torch.nn.Module, torch_private.MODULE_MOVE):
+            self._patches.wrap(torch.nn.Module, torch_private.MODULE_MOVE, self._wrap_move)
+        added = register_module_parameter_registration_hook(self._weights_hook())
+        self._patches.on_undo(added.remove)
 
     def remove(self) -> None:
         self._patches.undo()
@@ -116,6 +127,27 @@ class Hooks:
                 run(self._backward_ends)
 
         return backward
+
+    def _wrap_move(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        weights_changed = self._weights_hook()
+
+        @functools.wraps(original)
+        @never_compiled
+        def move(*args: Any, **kwargs: Any) -> Any:
+            module = original(*args, **kwargs)
+            weights_changed()
+            return module
+
+        return move
+
+    def _weights_hook(self) -> Callable[..., None]:
+        @never_compiled
+        def hook(*_: Any) -> None:
+            # FSDP and DataParallel also register weights, inside every pass.
+            if not is_compiling() and self._inside is None:
+                self._guard.run(self._on_weights)
+
+        return hook
 
     def _pass_begins(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         wants_end = self._machine.pass_begins(module, args, kwargs)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from memprof import torch_private
 from memprof.budget import Budget
@@ -18,12 +18,14 @@ from memprof.capture.journal import Journal
 from memprof.capture.landmarks import Landmarks
 from memprof.capture.meter import PEAK, Meter
 from memprof.capture.models import Models
+from memprof.capture.overhead import OverheadLog
 from memprof.capture.passes import Passes
 from memprof.capture.stacks import current_stack, ranked_sites
 from memprof.capture.state import count_state
 from memprof.capture.suspicion import WINDOW, Trend
-from memprof.capture.watchlist import UNREACHED, Blocks, Watchlist
+from memprof.capture.watchlist import UNREACHED, Watchlist
 from memprof.recording.schema import Cycle, Holder, Look, Site
+from memprof.sources.source import Blocks
 from memprof.units import KIB, MIB
 
 FIRST_LOOKS = (2, 8)  # a baseline, and a look for what no counter shows, such as graph nodes
@@ -39,9 +41,9 @@ HOST_GROWTH = 64 * MIB
 
 
 class _Device:
-    def __init__(self, name: str, landmarks: Landmarks) -> None:
+    def __init__(self, watchlist: Watchlist) -> None:
         self.floor, self.blocks = Trend(), Trend()
-        self.watchlist = Watchlist(name, landmarks)
+        self.watchlist = watchlist
         self.floor_at_look = self.floor_at_step = self.allocations = self.training_peak = 0
         self.floor_before_eval: int | None = None
         self.collections = 0  # that freed tensors
@@ -49,13 +51,17 @@ class _Device:
 
 
 class Investigator:
-    def __init__(self, journal: Journal, meter: Meter, models: Models) -> None:
+    def __init__(
+        self, journal: Journal, meter: Meter, models: Models, overhead: OverheadLog
+    ) -> None:
         self.is_tracing = False
         self.budget = Budget()
         self.alerts = Alerts(journal, self.budget)
         self._journal = journal
         self._meter = meter
         self._models = models
+        self._overhead = overhead
+        self._traced_since_look = False  # without a pause
         self._landmarks = Landmarks()
         self._devices: dict[int, _Device] = {}
         self._library_modules: set[str] = set()
@@ -77,8 +83,8 @@ class Investigator:
 
     def step_ended(self, peaks: dict[int, int], rss: int, freed: dict[int, int]) -> None:
         row, is_urgent = self._journal.rows, False
-        for index, source in self._meter.sources.items():
-            device, now = self._device(index), self._meter.latest[index]
+        for index, source in self._meter.watched.items():
+            device, now = self._device(index), self._meter.at_step_end(index)
             if row > 1:
                 self._has_risen |= device.floor.add(now.requested, row)
                 self._has_risen |= device.blocks.add(now.blocks, row)
@@ -86,6 +92,8 @@ class Investigator:
             is_urgent |= row > 2 and now.requested - device.floor_at_look > (
                 (source.capacity or float("inf")) / 50
             )
+            if index == self._meter.host_index:
+                continue
             peak = peaks.get(index, 0)
             self.alerts.step_ended(peak, device.training_peak, now.retries, rss)
             device.training_peak = max(device.training_peak, peak)
@@ -97,6 +105,8 @@ class Investigator:
                 self._look(row)
             self._rss_at_look = rss
         self._trace(self._wants_tracing(row))
+        if self._look_row == row:
+            self._traced_since_look = self.is_tracing
         self.alerts.review_if_due()
 
     def large_batch_begins(self) -> None:
@@ -171,10 +181,11 @@ class Investigator:
 
     def _look(self, row: int) -> None:
         census = self._take_census(self._library_modules)
-        for index, source in self._meter.sources.items():
-            device, now = self._device(index), self._meter.latest[index]
-            blocks = functools.cache(functools.partial(self._blocks, index))
-            holders = device.watchlist.update(census, now, row, blocks)
+        for index, source in self._meter.watched.items():
+            device, now = self._device(index), self._meter.at_step_end(index)
+            self._overhead.add_workspaces(census, index)
+            blocks = functools.cache(functools.partial(self._traced, index))
+            holders = device.watchlist.update(census, now, row, blocks, self._traced_since_look)
             self._journal.event(Look(index, holders, census.complete))
             device.floor_at_look = now.requested
             if device.watchlist.has_new_suspect and self._fresh_starts < MOST_FRESH_STARTS:
@@ -183,8 +194,9 @@ class Investigator:
                 self.alerts.holder_grew(key.path, len(device.watchlist.watched[key].grew_at))
             if self._has_lost_track(device):
                 self._deep_searches += 1
-                if path := find_cycle(source.name, census.reached, blocks()):
-                    sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, census, blocks()))
+                traced = blocks(device.watchlist.sample) or {}
+                if path := find_cycle(source.name, census.reached, traced):
+                    sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, census, traced))
                     self._journal.event(Cycle(index, Holder(path, "", 0, 0, sites=sites)))
                     device.has_cycle = True
                 elif not self._searched_libraries and not device.collections:
@@ -212,25 +224,31 @@ class Investigator:
 
     def _trace(self, on: bool) -> None:
         if on or self.is_tracing:
-            for index in self._meter.sources:
-                device, allocations = self._device(index), self._meter.latest[index].allocations
+            for index, source in self._meter.watched.items():
+                device, allocations = self._device(index), source.peek().allocations
                 if self.is_tracing:
                     traced = max(allocations - device.allocations, 0)
                     self.budget.charge(traced * SECONDS_PER_TRACED_ALLOCATION)
                 device.allocations = allocations
             self._meter.trace(on)
             self.is_tracing = on
+            self._traced_since_look &= on
             self._has_traced = True
 
     def _blocks(self, index: int) -> Blocks:
-        return self._meter.sources[index].traced_blocks() if self._has_traced else {}
+        return self._traced(index) or {}
+
+    def _traced(self, index: int, sample: Iterable[int] = ()) -> Blocks | None:
+        return self._meter.traced_blocks(index, sample) if self._has_traced else None
 
     def _take_census(self, library_modules: set[str] | None) -> Census:
         return take_census(count_state(self._models, self._journal.rows), library_modules)
 
     def _device(self, index: int) -> _Device:
         if index not in self._devices:
-            self._devices[index] = _Device(self._meter.sources[index].name, self._landmarks)
+            name, is_host = self._meter.watched[index].name, index == self._meter.host_index
+            # The host's counter misses old, pinned and shared tensors, so it has no total.
+            self._devices[index] = _Device(Watchlist(name, self._landmarks, has_total=not is_host))
         return self._devices[index]
 
 

@@ -9,6 +9,7 @@ from memprof.capture.stacks import without_own_frames
 from memprof.sources.source import Stack
 
 MOST_LANDMARKS = 256
+_THREAD_STARTS = ("<module>", "_run_module_as_main", "_bootstrap")  # outermost functions
 
 
 class Landmarks:
@@ -17,11 +18,14 @@ class Landmarks:
         self._phases: dict[Stack, tuple[str | None, str]] = {}
         self._open: list[Stack] = []  # calls that the program may still be inside
         self._last: Stack = ()
+        self.backward: Stack = ()  # the last call of it
 
     def add(self, stack: Stack, phase: str) -> None:
         self._open = [outer for outer in self._open if stack[: len(outer)] == outer]
         is_returning = len(stack) < len(self._last) and self._last[: len(stack)] == stack
         self._last = stack
+        if phase == "backward":
+            self.backward = stack
         if stack in self._open:
             self._open.remove(stack)
             self._phases[stack] = (self._phases[stack][0], phase)
@@ -36,6 +40,8 @@ class Landmarks:
         allocation = without_own_frames(allocation)
         if not self._phases:
             return None
+        if self._is_on_autograds_thread(allocation):
+            return "backward"
         calls = (stack for stack, (inside, _) in self._phases.items() if inside)
         around = [stack for stack in calls if allocation[: len(stack)] == stack]
         if around:
@@ -46,6 +52,13 @@ class Landmarks:
         nearest = max(earlier, key=lambda stack: [line for _, line, _ in stack])
         phase = self._phases[nearest][1]
         return "other" if phase == "eval" and self._has_returned(nearest, allocation) else phase
+
+    def _is_on_autograds_thread(self, allocation: Stack) -> bool:
+        """There a hook or a recomputed checkpoint is called straight from C++."""
+        if not allocation or not self.backward:
+            return False
+        file, _, function = allocation[0]
+        return function not in _THREAD_STARTS and (file, function) != self.backward[0][::2]
 
     def _has_returned(self, evaluation: Stack, allocation: Stack) -> bool:
         """Whether the allocation is back in the training loop, outside an evaluating function."""

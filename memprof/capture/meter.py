@@ -10,9 +10,10 @@ from memprof.capture import tensors
 from memprof.capture.attributes import all_instances
 from memprof.capture.journal import Journal
 from memprof.recording.schema import Device
+from memprof.sources.accelerator import AcceleratorDevices, accelerator_kind
 from memprof.sources.cpu import CensusSource, CpuSource
 from memprof.sources.cuda import CudaDevices, gpu_may_appear
-from memprof.sources.source import Reading, Source
+from memprof.sources.source import Blocks, Reading, Source
 
 # By device index: the values of schema.PHASE_COLUMNS.
 Stretch = dict[int, list[int]]
@@ -43,48 +44,88 @@ def highest_by_device(totals: dict[str, Stretch]) -> dict[int, int]:
     return highest
 
 
+def _accelerator() -> CudaDevices | AcceleratorDevices:
+    kind = accelerator_kind()
+    return CudaDevices() if kind in (None, "cuda") else AcceleratorDevices(str(kind))
+
+
 class Meter:
+    """Decides which devices are measured, and reads them."""
+
     def __init__(
         self, journal: Journal, host_limit: int, census: Callable[[], tuple[int, int]]
     ) -> None:
         self.sources: dict[int, Source] = {}
+        # The same, and in a run on an accelerator also its CPU tensors, which have no phases.
+        self.watched: dict[int, Source] = {}
         self.latest: dict[int, Reading] = {}
+        self.host_index: int | None = None
         self._journal = journal
         self._host_limit = host_limit
         self._census = census
-        self._cuda = CudaDevices()
+        self._gpus = _accelerator()
         self._cpu: CpuSource | CensusSource | None = None
+        self._host: CpuSource | None = None
         self._declared: set[int] = set()
-        self._tracing = self._inputs_bypass_counter = False
+        self._tracing = self._inputs_bypass_counter = self._cpu_has_model = False
         self._unmeasured = "unknown"
         self.find_gpus()
         # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
         if not self.sources and not gpu_may_appear():
             self._start_cpu()
 
-    def find_gpus(self) -> None:
-        for source in self._cuda.new_sources():
+    @property
+    def has_gpu(self) -> bool:
+        return any(source is not self._cpu for source in self.sources.values())
+
+    def find_gpus(self, in_use: Iterable[str] = ()) -> None:
+        for source in self._gpus.new_sources(in_use):
             self._add(source)
-        if self._cuda.shortfall:
-            self._journal.notice(self._cuda.shortfall)
+            if not self._cpu_has_model and not self._journal.rows:
+                self._stop_cpu()
+        if self._gpus.shortfall:
+            self._journal.notice(self._gpus.shortfall)
 
     def model_runs_on(self, devices: set[str]) -> None:
         """Called with the devices of each new model's parameters."""
-        self.find_gpus()
+        self.find_gpus(devices)
         kinds = {name.partition(":")[0] for name in devices} - {"meta"}
-        has_gpu = any(source is not self._cpu for source in self.sources.values())
-        if unsupported := sorted(kinds - {"cpu", "cuda"}):
-            self._unmeasured = unsupported[0]
-            self._journal.notice(
-                f"The {unsupported[0]} device is not supported, so its memory is not measured. "
-                "Steps and host memory are still recorded."
-            )
-        elif "cuda" in kinds and not has_gpu:
-            self._unmeasured = min(name for name in devices if name.startswith("cuda"))
-        if unsupported or "cuda" in kinds:
+        accelerators = kinds - {"cpu"}
+        if accelerators and not self.has_gpu:
+            self._unmeasured = min(name for name in devices if name.startswith(min(accelerators)))
+            if not self._gpus.shortfall:
+                self._journal.notice(
+                    f"The {min(accelerators)} device is not supported, so its memory is not "
+                    "measured. Steps and host memory are still recorded."
+                )
+        if accelerators:
             self._stop_cpu()
-        elif "cpu" in kinds and self._cpu is None and (not has_gpu or not self._journal.rows):
-            self._start_cpu()
+        elif "cpu" in kinds and (not self.has_gpu or not self._journal.rows):
+            self._cpu_has_model = True
+            if self._cpu is None:
+                self._start_cpu()
+
+    def step_ended(self) -> None:
+        """Takes the measurements that are made once a step."""
+        self._gpus.step_ended()
+        if self.host_index is None and self._cpu is None and self.has_gpu:
+            self.host_index = self._journal.device_index("host")
+            self._host = CpuSource.start(self._host_limit)
+            if self._host is not None:
+                self._host.trace(self._tracing)
+                self.watched = {**self.watched, self.host_index: self._host}
+        if self._host is not None:
+            self._latest_host = self._host.read()
+
+    def at_step_end(self, index: int) -> Reading:
+        """The last reading of anything that is watched."""
+        return self._latest_host if index == self.host_index else self.latest[index]
+
+    def traced_blocks(self, index: int, sample: Iterable[int] = ()) -> Blocks | None:
+        blocks = self.watched[index].traced_blocks(sample)
+        if index == self.host_index and isinstance(self._gpus, CudaDevices):
+            return {**(blocks or {}), **self._gpus.pinned_blocks()}
+        return blocks
 
     def adopt_everything(self) -> None:
         if isinstance(self._cpu, CpuSource):
@@ -124,12 +165,15 @@ class Meter:
     def read(self) -> dict[int, Reading]:
         return {index: source.read() for index, source in list(self.sources.items())}
 
+    def peek(self) -> list[Reading]:
+        return [source.peek() for source in self.sources.values()]
+
     def declare(self, index: int) -> None:
         """A device enters the recording with its first row; the CPU may be dropped before that."""
         if index not in self._declared:
             self._declared.add(index)
-            source = self.sources[index]
-            self._journal.event(Device(index, source.name, source.model, source.capacity))
+            source, is_host = self.watched[index], index == self.host_index
+            self._journal.event(Device(index, source.name, source.model, source.capacity, is_host))
             if isinstance(source, CensusSource):
                 self._journal.notice(
                     "The C counter is not available (it needs Linux, and a C compiler at install "
@@ -146,18 +190,21 @@ class Meter:
     def trace(self, on: bool) -> None:
         if on != self._tracing:
             self._tracing = on
-            for source in self.sources.values():
+            for source in self.watched.values():
                 source.trace(on)
 
     def close(self) -> None:
         self._stop_cpu()
-        self._cuda.close()
-        self.sources = {}
+        if self._host is not None:
+            self._host.close()
+        self._gpus.close()
+        self.sources, self.watched = {}, {}
 
     def _add(self, source: Source) -> None:
         index = self._journal.device_index(source.name)
         self.latest[index] = source.read()
         self.sources = {**self.sources, index: source}  # replaced whole: other threads read it
+        self.watched = {**self.watched, index: source}
         if self._tracing:
             source.trace(True)
 
@@ -171,6 +218,7 @@ class Meter:
     def _stop_cpu(self) -> None:
         if self._cpu is not None:
             self.sources = {i: s for i, s in self.sources.items() if s is not self._cpu}
+            self.watched = {i: s for i, s in self.watched.items() if s is not self._cpu}
             self.latest = {i: now for i, now in self.latest.items() if i in self.sources}
             self._cpu.close()
             self._cpu = None

@@ -66,6 +66,13 @@ class Models:
             if (older := known.ref()) is not None and list(map(id, optimized_by(older))) == weights:
                 known.last_row = -IDLE_STEPS - 1
 
+    def keep_in_use(self, row: int) -> None:
+        """A replayed CUDA graph uses them without calling them."""
+        for table in (self._modules, self._optimizers):
+            for known in list(table.values()):
+                if row - known.last_row <= IDLE_STEPS:
+                    known.last_row = row
+
     def refresh(self) -> None:
         """Layers may have been unfrozen."""
         for known in list(self._modules.values()):

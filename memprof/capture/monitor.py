@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, cast
 from memprof.capture.guard import Guard
 from memprof.capture.journal import Journal
 from memprof.capture.launch_info import place_in_process_group
+from memprof.heartbeat_thread import mark_heartbeat_thread
 from memprof.recording.schema import DriverSample, HostSample, Identity, Slot
 from memprof.sources.host import Host
-from memprof.sources.nvml import Nvml
+from memprof.sources.nvml import DriverReading, Nvml
 from memprof.sources.source import Reading
 from memprof.units import GIB, MIB
 
@@ -28,10 +29,11 @@ _SMALLEST_CHANGE = 16 * MIB
 
 
 class Monitor:
+    """Keeps the heartbeat fresh. It sees a GPU's counters only as training last read them."""
+
     def __init__(self, journal: Journal, host: Host, guard: Guard) -> None:
         self.meter: Meter | None = None
         self.on_beat: Callable[[], None] | None = None
-        self.in_set_up: Callable[[], object] | None = None
         self._journal = journal
         self._host = host
         self._guard = guard
@@ -46,6 +48,8 @@ class Monitor:
         self._host_written_at = 0.0
         self._highest_host = 0
         self._fullest: dict[int, int] = {}
+        # By device: NVML's figures, and the reading and count of segment changes before them.
+        self._unconfirmed: dict[int, tuple[DriverReading, Reading, int]] = {}
         self._pause = BEAT_SECONDS
         self._knows_rank = False
         self._place = (journal.header.rank, journal.header.world_size)
@@ -59,8 +63,12 @@ class Monitor:
         if self._thread is not threading.current_thread():
             self._thread.join(2 * BEAT_SECONDS)
         if not self._thread.is_alive():
-            self._driver_read_at = self._host_written_at = 0.0
-            self._guard.run(self._sample)
+            self._host_written_at = 0.0
+            self._guard.run(self._sample_host)
+            for index, source in self._gpus():
+                self._guard.run(
+                    self._write_if_fuller, self._guard.run(self.driver_sample, index, source)
+                )
             if self._nvml is not None:
                 self._nvml.close()
 
@@ -90,27 +98,35 @@ class Monitor:
                 self._journal.sample(Identity(*place))
 
     def driver_sample(self, index: int, source: "CudaSource") -> DriverSample | None:
-        if self._nvml is None:
-            self._nvml = Nvml()
-        driver = self._nvml.read(source.uuid)
+        """For the program's own threads, which may read the allocator."""
+        driver = self._read_driver(source)
         if driver is None:
             return None
-        now = source.read()
+        now = source.read_torchs_own()
         return DriverSample(index, *driver, now.allocated, now.reserved)
 
+    def _read_driver(self, source: "CudaSource") -> DriverReading | None:
+        if self._nvml is None:
+            self._nvml = Nvml()
+        return self._nvml.read(source.uuid)
+
+    def _gpus(self) -> list[tuple[int, "CudaSource"]]:
+        sources = self.meter.sources.items() if self.meter is not None else ()
+        return [(at, cast("CudaSource", s)) for at, s in sources if hasattr(s, "uuid")]
+
     def _beat_until_stopped(self) -> None:
+        mark_heartbeat_thread()
         while not self._stopping.wait(self._pause):
-            if self.in_set_up is not None and self._slot.phase == "setup":
-                self.in_set_up()
             self._guard.run(self._beat)
             self._guard.run(self._journal.writer.tend)
             if self.on_beat is not None:
                 self.on_beat()
 
     def _beat(self) -> None:
-        self._sample()
+        self._sample_host()
+        self._sample_driver()
         if self.meter is not None:  # a phase can last minutes, and a kill can come at any point
-            self._show_fullest(self.meter.read().values())
+            self._show_fullest(self.meter.peek())
         self._look_up_rank()
         self._slot.time = time.time()
         self._journal.writer.set_slot(self._slot)
@@ -121,18 +137,28 @@ class Monitor:
             self._slot.allocated = fullest.allocated
             self._slot.reserved = fullest.reserved if fullest.reserved >= 0 else None
 
-    def _sample(self) -> None:
+    def _sample_host(self) -> None:
         host = self._host.read()
         # The last reading before an OOM kill is the only evidence of it, so it has to be fresh.
         seconds_left = (host.limit - host.used) / _FASTEST_GROWTH
         self._pause = min(max(seconds_left, FASTEST_BEAT_SECONDS), BEAT_SECONDS)
         self._slot.rss, self._slot.host_used = self._host.rss(), host.used
-        self._write_if_news(HostSample(self._slot.rss, *host))
-        if self.meter is not None and time.monotonic() - self._driver_read_at >= DRIVER_SECONDS:
-            for index, source in self.meter.sources.items():
-                if source.name.startswith("cuda"):
-                    self._driver_read_at = time.monotonic()
-                    self._write_if_fuller(self.driver_sample(index, cast("CudaSource", source)))
+        self._write_if_news(HostSample(self._slot.rss, *host, self._host.shared_rss()))
+
+    def _sample_driver(self) -> None:
+        """NVML's figures count once a later reading shows that the reserve had not changed."""
+        is_due = time.monotonic() - self._driver_read_at >= DRIVER_SECONDS
+        for index, source in self._gpus():
+            now, changes = source.peek(), source.segment_changes
+            if index in self._unconfirmed and self._unconfirmed[index][1] is not now:
+                driver, before, changes_before = self._unconfirmed.pop(index)
+                if changes == changes_before:
+                    sample = DriverSample(index, *driver, before.allocated, before.reserved)
+                    self._write_if_fuller(sample)
+            if is_due:
+                self._driver_read_at = time.monotonic()
+                if reading := self._read_driver(source):
+                    self._unconfirmed[index] = (reading, now, changes)
 
     def _write_if_news(self, sample: HostSample) -> None:
         """New highs at once, other changes once a minute: a week must not add up to much."""

@@ -34,6 +34,7 @@ class PhaseMachine:
     def __init__(self, meter: Meter, models: Models, listener: Listener) -> None:
         self.phase = "setup"
         self.step_owners: set[int] = set()  # the ids of those who say when a step ends
+        self.updates = 0  # by any optimizer
         self._meter = meter
         self._models = models
         self._listener = listener
@@ -46,6 +47,7 @@ class PhaseMachine:
         self._past_setup = self._updated = False
         self._stepped_in_backward = self._counted_passes = False
         self._unmarked = UnmarkedSteps(models)
+        self._replayed: set[int] = set()  # the graphs that ran in this step
 
     @property
     def passes(self) -> Passes | None:
@@ -140,6 +142,7 @@ class PhaseMachine:
 
     def optimizer_begins(self, optimizer: Any, has_state: bool) -> None:
         self.training_begins()
+        self.updates += 1
         self._models.stepped(optimizer, self._listener.rows)
         if self._in_backward:
             self._stepped_in_backward = True
@@ -163,6 +166,25 @@ class PhaseMachine:
         if created_state:
             self._models.refresh()
         self._after_update()
+        self._announce()
+
+    def graph_replayed(self, graph: int, updates: bool) -> None:
+        """A replay is a step if the graph holds an update, or if nothing else makes steps."""
+        if self.step_owners or "eval" in self._named or self._optimizer is not None:
+            return
+        self._models.keep_in_use(self._listener.rows)
+        if not self._meter.has_gpu:
+            self._meter.find_gpus()
+        if not self._past_setup:
+            self._book()
+            self._past_setup = True
+        # Several graphs may make up one step. It is over when one of them comes round again.
+        repeats = graph in self._replayed and not (self._updated or self._unmarked.backward_seen)
+        if updates or repeats:
+            self._counted_passes |= not updates
+            self._end_step(None)
+        if not updates:
+            self._replayed.add(graph)
         self._announce()
 
     # What frameworks and users say
@@ -214,7 +236,8 @@ class PhaseMachine:
 
     def finish(self, failed: bool) -> Totals:
         """Close what is open. Returns what belongs to no finished step."""
-        is_step = self._step_has_begun and not (failed or self._updated or self.step_owners)
+        has_begun = self._step_has_begun or bool(self._replayed)
+        is_step = has_begun and not (failed or self._updated or self.step_owners)
         if is_step and not self._named:
             self._end_step(None)
         self._book()
@@ -298,6 +321,7 @@ class PhaseMachine:
         totals, self._totals = self._totals, {}
         self._step_has_begun = False
         self._unmarked.step_ended()
+        self._replayed.clear()
         self._listener.step_ended(totals, number)
 
     def _meet(self, module: Any) -> Known:

@@ -1,5 +1,6 @@
 """Listens to the phase machine, and decides what goes into the recording."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from memprof.capture.journal import Journal
 from memprof.capture.meter import PEAK, Meter, Stretch, highest_by_device
 from memprof.capture.models import Models
 from memprof.capture.monitor import Monitor
+from memprof.capture.overhead import OverheadLog
 from memprof.capture.passes import Passes
 from memprof.capture.phases import Inputs, PhaseMachine, Totals
 from memprof.capture.rows import RowWriter
@@ -46,7 +48,8 @@ class Recorder:
         self.machine = PhaseMachine(self.meter, self.models, self)
         self.sampler = Sampler(self.machine, self.meter, self.models)
         self.composer = Composer(journal, self.meter, self.models)
-        self.investigator: Investigator = Investigator(journal, self.meter, self.models)
+        self._overhead = OverheadLog(journal, self.meter)
+        self.investigator = self._new_investigator(journal)
         self.batches = BatchWatch(journal)
         self.looking = Guard("the search for leaks", report_error)
         self._journal = journal
@@ -55,7 +58,7 @@ class Recorder:
         self._rows = RowWriter(journal, self.meter)
         self._evaluations = EvaluationLog(journal)
         self._garbage = GarbageWatch(self.meter)
-        self._hooks = Hooks(self.machine, self.sampler, self.guard, on_error)
+        self._hooks = Hooks(self.machine, self.sampler, self.guard, on_error, self._weights_changed)
         self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
         self._searched_at = self._rss_read_at = 0.0
         self._rss = 0
@@ -76,6 +79,7 @@ class Recorder:
     def flush(self, failed: bool) -> None:
         totals = self.machine.finish(failed)
         self._rows.outside_steps(schema.ROW_UNFINISHED if failed else schema.ROW_BETWEEN, totals)
+        self._overhead.write_if_changed()
 
     def stop(self) -> None:
         self.guard.stopped = True
@@ -91,6 +95,9 @@ class Recorder:
     def record(self, event: schema.Event) -> None:
         self._journal.event(event)
 
+    def notice(self, text: str) -> None:
+        self._journal.notice(text)
+
     def take_peaks(self) -> dict[str, int]:
         """Each phase's highest allocation on any device since the last call, for trackers."""
         peaks, self._peaks_since_asked = self._peaks_since_asked, {}
@@ -99,6 +106,7 @@ class Recorder:
     # The phase machine's listener
 
     def phase_changed(self, phase: str) -> None:
+        self._garbage.thread = threading.get_ident()
         self._monitor.show(phase)
         if self.sampler.active and phase.startswith("optimizer"):
             self.composer.sample_before_update()
@@ -151,6 +159,7 @@ class Recorder:
         if self.rows < RSS_EVERY_STEP_UNTIL or now - self._rss_read_at > RSS_SECONDS:
             self._rss, self._rss_read_at = self._host.private_rss(), now
         rss = self._rss
+        self.meter.step_ended()
         freed = {device: self._garbage.take(device) for device in self.meter.sources}
         self._rows.step(totals, rss, freed, self.batches.elements)
         journal.rows += 1
@@ -167,16 +176,32 @@ class Recorder:
             self._searched_at = now
             self.meter.find_gpus()
         self.looking.run(self.investigator.step_ended, peaks, rss, freed)
+        self._overhead.write_if_changed()
 
     def passes_were_not_steps(self) -> None:
         self._journal.event(schema.NotSteps())
         self._journal.step = self._journal.rows = 0
         self.meter.trace(False)
         self.composer = Composer(self._journal, self.meter, self.models)
-        self.investigator = Investigator(self._journal, self.meter, self.models)
+        self.investigator = self._new_investigator(self._journal)
         self._steps_to_sample, self._samples = SAMPLED_STEPS + 1, 0
         self.batches.forget_steps()
         self._last_peaks = {}
+
+    def _new_investigator(self, journal: Journal) -> Investigator:
+        return Investigator(journal, self.meter, self.models, self._overhead)
+
+    def _weights_changed(self) -> None:
+        """Reads the GPUs for the heartbeat, which may not do so itself, while a model is loaded."""
+        if self.rows:
+            return
+        if not self.meter.has_gpu or time.monotonic() - self._searched_at > DEVICE_SEARCH_SECONDS:
+            self._searched_at = time.monotonic()
+            self.meter.find_gpus()
+        for index, source in self.meter.sources.items():
+            if source.name != "cpu":
+                self.meter.declare(index)
+                source.read()
 
     # Events
 

@@ -19,11 +19,11 @@ class RowWriter:
         journal = self._journal
         time_ms = int((time.time() - journal.header.started) * 1000)
         lines = b""
-        for device in self._meter.sources:
+        for device in self._meter.watched:
             self._meter.declare(device)
-            now = self._meter.latest[device]
+            now = self._meter.at_step_end(device)
             head = [schema.ROW_STEP, device, journal.step, time_ms, now.requested, now.blocks, rss]
-            head += (gc_freed[device], elements, now.retries)
+            head += (gc_freed.get(device, 0), elements, now.retries)
             lines += encode_row(head + self._entries(totals, device))
         if not lines:  # an unsupported device: steps and host memory are all there is
             unknown = schema.UNKNOWN

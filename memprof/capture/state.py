@@ -31,6 +31,8 @@ class State:
     # Only after a search: the parameters that get a gradient, and state that is yet to be created.
     trainable: Counter[str] = field(default_factory=Counter)
     to_come: Counter[str] = field(default_factory=Counter)
+    weight_width: int | None = None  # bytes of one element, in the largest trainable weight
+    optimizers: list[Any] = field(default_factory=list)
 
     def count(self, category: Counter[str], found: Iterable[Any]) -> None:
         for tensor in found:
@@ -55,7 +57,7 @@ def count_state(models: Models, row: int, search: bool = False) -> State:
             wrappers += [o for o in gc.get_objects() if zero.is_wrapper(o)]
         optimized = [p for optimizer in optimizers for p in optimized_by(optimizer)]
         masters = [p for wrapper in wrappers for p in zero.master_weights(wrapper)]
-        weights += [p for p in optimized if issubclass(type(p), torch.nn.Parameter)]
+        weights += filter(_is_parameter, optimized)
         weights = list({id(p): p for p in weights}.values())
         optimized += masters
         state.weight_shapes = {tuple(tensors.shape_of(p)) for p in weights if _has_shape(p)}
@@ -75,12 +77,18 @@ def count_state(models: Models, row: int, search: bool = False) -> State:
             learning = {id(p): p for p in optimized if tensors.requires_grad(p)}
             state.trainable = _local_bytes([] if masters else learning.values())
             state.to_come = _moments_to_come(optimizers, masters)
+            largest = max(
+                filter(_has_shape, learning.values()), key=tensors.own_bytes, default=None
+            )
+            state.weight_width = None if largest is None else largest.element_size()
+            state.optimizers = optimizers
     return state
 
 
 def local_parts(parameter: Any) -> list[Any]:
-    """A parameter, and the shard that DeepSpeed ZeRO-3 keeps in place of its data."""
-    shard = instance_dict(parameter).get("ds_tensor")
+    """A parameter, and the shard that ZeRO-3 or FSDP1 keeps while it is gathered or empty."""
+    attributes = instance_dict(parameter)
+    shard = attributes.get("ds_tensor", attributes.get(torch_private.FLAT_PARAMETER_SHARD))
     return [parameter, shard] if tensors.is_tensor(shard) else [parameter]
 
 
@@ -128,6 +136,12 @@ def _moments_to_come(optimizers: list[Any], masters: list[Any]) -> Counter[str]:
 def _is_adam(optimizer: Any) -> bool:
     kind = type(optimizer)
     return kind.__module__.startswith(_ADAM_HOMES) and class_name(kind).endswith(("Adam", "AdamW"))
+
+
+def _is_parameter(tensor: Any) -> bool:
+    """A subclass such as DTensor keeps its own class when it is made a parameter."""
+    is_marked = instance_dict(tensor).get(torch_private.PARAMETER_MARK) is True
+    return is_marked or issubclass(type(tensor), torch.nn.Parameter)
 
 
 def _has_shape(parameter: Any) -> bool:

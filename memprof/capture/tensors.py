@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from memprof import torch_private
-from memprof.capture.attributes import attributes_of, class_name, instance_dict
+from memprof.capture.attributes import attributes_of, class_name
 from memprof.recording.schema import Shapes
 
 Tensor = torch.Tensor
@@ -44,8 +44,7 @@ def grad_of(tensor: Any) -> Any:
 
 def local_part(tensor: Any) -> Any:
     """This rank's shard of a DTensor, else the tensor itself."""
-    shard = torch_private.local_shard(instance_dict(tensor))
-    return tensor if shard is None else shard
+    return dict(attributes_of(tensor)).get(torch_private.LOCAL_SHARD, tensor)
 
 
 def device_name(tensor: Any) -> str:

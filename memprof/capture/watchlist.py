@@ -8,12 +8,12 @@ from memprof.capture.holders import Census, Held, Key
 from memprof.capture.landmarks import Landmarks
 from memprof.capture.stacks import ranked_sites
 from memprof.recording.schema import Holder, Site
-from memprof.sources.source import Reading, Stack
+from memprof.sources.source import Blocks, Reading, Stack
 
 MOST_WATCHED = 24
+SAMPLED_BLOCKS = 64  # of each holder, where there are too many to list them all
 UNREACHED = Key("", "")  # allocated, but not found by the walk
 
-Blocks = dict[int, tuple[int, Stack]]
 _Amounts = tuple[int, int, int]  # bytes, tensors, nodes
 
 
@@ -26,20 +26,30 @@ class Watched:
 
 
 class Watchlist:
-    def __init__(self, device: str, landmarks: Landmarks) -> None:
+    def __init__(self, device: str, landmarks: Landmarks, has_total: bool) -> None:
         self.watched: dict[Key, Watched] = {}
         self.grown: list[Key] = []  # at the last look
         self.has_new_suspect = False
+        self.sample: tuple[int, ...] = ()  # addresses among what has grown
         self._device = device
+        self._has_total = has_total
         self._landmarks = landmarks
         self._last: dict[Key, _Amounts] | None = None
 
     def update(
-        self, census: Census, now: Reading, row: int, blocks: Callable[[], Blocks]
+        self,
+        census: Census,
+        now: Reading,
+        row: int,
+        blocks: Callable[[tuple[int, ...]], Blocks | None],
+        all_is_traced: bool,
     ) -> list[Holder]:
-        """Take in a look. `blocks` is called only if something grew."""
+        """Take in a look. `blocks` is called only if something grew.
+
+        `all_is_traced` says that tracing has been on ever since the last look.
+        """
         held = dict(census.holders.get(self._device, {}))
-        if census.complete and now.requested >= 0:
+        if census.complete and now.requested >= 0 and self._has_total:
             held[UNREACHED] = self._unreached(census, now)
         amounts = {key: (h.bytes, h.tensors, h.nodes) for key, h in held.items()}
         before, self._last = self._last, amounts
@@ -48,6 +58,7 @@ class Watchlist:
         if not census.complete:  # what the walk had no time for has not shrunk
             amounts.update({k: old for k, old in before.items() if old > amounts.get(k, (0,))})
         self._note_changes(before, amounts, row)
+        self.sample = tuple(at for key in self.grown for at in _spread(held[key].addresses))
 
         holders = []
         for key, watched in self.watched.items():
@@ -55,7 +66,11 @@ class Watchlist:
             holder = Holder(key.path, key.scope, *amounts.get(key, (0, 0, 0)))
             holder.was = list(was) if watched.first == was else None
             if key in self.grown:
-                mine = self.blocks_of(key, census, blocks())
+                traced = blocks(self.sample)
+                mine = self.blocks_of(key, census, traced or {})
+                has_more_blocks = amounts[key][1] > was[1]
+                if not mine and has_more_blocks and all_is_traced and traced is not None:
+                    mine = self._made_in_backward()
                 watched.sites = ranked_sites(mine) or watched.sites
                 watched.phase = self._phase_of(mine) or watched.phase
                 holder.sites, holder.phase = watched.sites, watched.phase
@@ -90,6 +105,11 @@ class Watchlist:
                 if row - last <= max(64, 1.5 * (last - previous)):
                     return True
         return False
+
+    def _made_in_backward(self) -> list[tuple[int, Stack]]:
+        """A GPU's backward runs on a thread with no Python frames, so its blocks get no stack."""
+        stack = self._landmarks.backward
+        return [(1, stack)] if stack and self._device != "cpu" else []
 
     def _unreached(self, census: Census, now: Reading) -> Held:
         sizes = [size for (device, _), size in census.reached.items() if device == self._device]
@@ -128,3 +148,9 @@ class Watchlist:
         for stack, size in by_stack.most_common(16):
             phases[self._landmarks.phase_of(stack)] += size
         return phases.most_common(1)[0][0] if phases else None
+
+
+def _spread(addresses: list[int]) -> list[int]:
+    """A few from all over the list, and its last ones, which are mostly the newest."""
+    half = SAMPLED_BLOCKS // 2
+    return addresses[:: max(len(addresses) // half, 1)] + addresses[-half:]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memprof.analysis.finding import Finding
-from memprof.analysis.oom_cause import advice
-from memprof.analysis.oom_words import cause_row
+from memprof.analysis.oom_words import cause_row, fix_text
 from memprof.explain.blame import Blame, assign_blame
 from memprof.explain.events import Event, read_events
 from memprof.explain.excerpt import excerpts
@@ -19,6 +18,7 @@ from memprof.explain.settings import Settings, read_settings
 from memprof.explain.state import host_rows
 from memprof.explain.tensors import Request
 from memprof.explain.wording import allocation_finding, during, with_details
+from memprof.oom.advice import OomFacts, advise
 from memprof.oom_message import Figures
 from memprof.recording.redact import redact_text
 from memprof.units import count_of, name_ranks
@@ -170,7 +170,7 @@ def _host_finding(event: Event, blame: Blame) -> Finding:
     who = name_ranks(ranks).capitalize() if ranks else "The process"
     if any("DataLoader worker" in other.text for other in (event, *blame.alongside)):
         who = "A DataLoader worker"
-    fix = advice("host_oom", phase)
+    fix = fix_text(advise(OomFacts(cause="host_oom", phase=phase)), with_batch_verdict=True)
     if event.kind == "shared_memory":
         summary, fix = "DataLoader workers ran out of shared memory.", _SHARED_MEMORY_FIX
         why = "Workers hand batches over through /dev/shm, which is small in containers."

@@ -7,7 +7,7 @@ from typing import Any
 
 from memprof.allocator.snapshots import read_segments
 from memprof.analysis.finding import Finding, in_order
-from memprof.analysis.oom_cause import advice
+from memprof.analysis.oom_words import fix_text
 from memprof.errors import InputError
 from memprof.explain.frames import site_of
 from memprof.explain.model import Model
@@ -24,6 +24,7 @@ from memprof.explain.snapshot_format import (
 from memprof.explain.tensors import Request
 from memprof.explain.unpickle import load_plain
 from memprof.explain.wording import allocation_finding, with_details
+from memprof.oom.advice import OomFacts, advise
 from memprof.oom_message import Figures, Message
 from memprof.recording.schema import Site
 from memprof.units import GIB, format_size
@@ -214,7 +215,7 @@ def _fragmentation_finding(device: SnapshotDevice) -> Finding:
         summary=f"{format_size(device.stranded)} of the {format_size(device.final_reserved)} "
         f"reserved on {device.device} is free but lies between live blocks, so it cannot go back "
         "to the driver. That matters only if the device runs out.",
-        fix=advice("fragmentation", None),
+        fix=fix_text(advise(OomFacts(cause="fragmentation"))),
         device=device.device,
         bytes=device.stranded,
     )

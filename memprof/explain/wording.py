@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from memprof.analysis.finding import Finding, as_json
-from memprof.analysis.oom_cause import advice, cause_of, reason
-from memprof.analysis.oom_words import cause_row, memory_text, ran_out
+from memprof.analysis.oom_cause import cause_of, reason
+from memprof.analysis.oom_words import cause_row, fix_text, memory_text, ran_out
 from memprof.explain.frames import Frame, site_of
 from memprof.explain.model import Model
 from memprof.explain.state import optimizer_rows
 from memprof.explain.tensors import SHOWN, Request, matching_tensors
+from memprof.oom.advice import OomFacts, advise
 from memprof.oom_message import Message
 
 _PHASES = {
@@ -23,15 +24,6 @@ _PHASES = {
     "save": " while saving",
     "other": " while a batch was being loaded",
 }
-_PILED_UP = (
-    "Trainer keeps every batch's logits on the GPU for compute_metrics, so a smaller batch cannot "
-    "help. Reduce them in preprocess_logits_for_metrics (to their argmax, say), or set "
-    "eval_accumulation_steps to move them to host RAM."
-)
-_ATTENTION = (
-    " Attention scores grow with the square of the length: use scaled_dot_product_attention "
-    '(attn_implementation="sdpa") or flash attention, which never store them.'
-)
 
 
 def with_details(finding: Finding) -> dict[str, Any]:
@@ -58,7 +50,7 @@ def allocation_finding(request: Request, model: Model | None) -> Finding:
         severity="error",
         cause=cause,
         summary=ran_out(figures, message.device, during(phase), message.library),
-        fix=_fix(cause, request),
+        fix=fix_text(advise(_facts(cause, request)), with_batch_verdict=True),
         device=message.device,
         phase=phase,
         bytes=figures.requested,
@@ -79,21 +71,20 @@ def _reason(cause: str, message: Message) -> str:
     return text
 
 
-def _fix(cause: str, request: Request) -> str:
-    fix = advice(cause, request.phase, request.message.figures)
-    if request.message.rocm:
-        fix = fix.replace("PYTORCH_CUDA_", "PYTORCH_HIP_")
-    if cause in ("capacity", "unknown") and _concatenates_logits(request.frames):
-        return _PILED_UP
-    return fix + _attention_fix(cause, request)
-
-
-def _attention_fix(cause: str, request: Request) -> str:
-    if cause in ("fragmentation", "other_process"):
-        return ""
+def _facts(cause: str, request: Request) -> OomFacts:
     code = request.frames[-1].code if request.frames else ""
     computes_scores = any(name in code for name in ("softmax", "matmul", "bmm"))
-    return _ATTENTION if computes_scores and request.computing == "attention" else ""
+    keeps_logits = _concatenates_logits(request.frames)
+    return OomFacts(
+        cause=cause,
+        phase=request.phase,
+        figures=request.message.figures,
+        is_rocm=request.message.rocm,
+        library=request.message.library,
+        uses_trainer=keeps_logits,
+        keeps_outputs=keeps_logits,
+        builds_attention_scores=computes_scores and request.computing == "attention",
+    )
 
 
 def _concatenates_logits(frames: Sequence[Frame]) -> bool:

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from memprof.planning.cards import overhead
+from memprof.oom.limits import TIGHT, overhead
 from memprof.planning.replay import Prediction, predict
-from memprof.planning.settings import TIGHT, Request, Settings
+from memprof.planning.settings import Request, Settings
 from memprof.planning.trace import Trace
 
 

@@ -5,10 +5,9 @@ import re
 from dataclasses import dataclass
 
 from memprof.errors import InputError
-from memprof.units import GIB, MIB, format_size, parse_size
+from memprof.oom.limits import TYPICAL_CONTEXT
+from memprof.units import GIB, format_size, parse_size
 
-CONTEXT = 512 * MIB
-NCCL = 512 * MIB
 AMPERE = (8, 0)
 
 
@@ -104,14 +103,9 @@ def find_card(text: str | int) -> Card:
     return Card(label, round(sizes[memory] * GIB), capability)
 
 
-def overhead(gpus: int) -> int:
-    """What a process holds on its card outside PyTorch's allocator."""
-    return CONTEXT + (NCCL if gpus > 1 else 0)
-
-
 def _card_of_size(text: str) -> Card:
     size = parse_size(text)
-    if size <= CONTEXT:
+    if size <= TYPICAL_CONTEXT:
         raise InputError(
             f"a GPU of {format_size(size)} cannot hold the CUDA context: give a size such as 24GB"
         )

@@ -4,7 +4,8 @@ import shlex
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from memprof.planning.cards import Card, overhead
+from memprof.oom import limits
+from memprof.planning.cards import Card
 
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 STRATEGIES = ("ddp", "fsdp", "zero1", "zero2", "zero3")
@@ -19,7 +20,6 @@ BITSANDBYTES_OPTIMIZERS = (
 )
 OPTIMIZERS = TORCH_OPTIMIZERS + BITSANDBYTES_OPTIMIZERS
 GPUS_ON_A_NODE = 8
-TIGHT = 0.9
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ class Request:
 
     def room(self, settings: Settings) -> int:
         """What PyTorch's allocator may take of one card."""
-        return self.card.capacity - overhead(settings.gpus)
+        return self.card.capacity - limits.overhead(settings.gpus)
 
     def safe_room(self, settings: Settings) -> int:
         """A run that needs more than this is tight."""
-        return int(TIGHT * self.card.capacity) - overhead(settings.gpus)
+        return limits.safe_room(self.card.capacity, settings.gpus)
 
 
 SETTING_NAMES = tuple(item.name for item in fields(Settings))

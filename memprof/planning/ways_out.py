@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from memprof.oom.advice import expandable_segments_setting
 from memprof.planning.answer import Answer, Option, Outcome
 from memprof.planning.changes import Change, deep_changes, gentle_changes, sharded, with_batch
 from memprof.planning.settings import Settings
@@ -241,7 +242,7 @@ def add_allocator_option(answer: Answer) -> None:
     if prediction := base.prediction.with_expandable_segments:
         outcome = replace(base, prediction=prediction)
         if outcome.fits:
-            change = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+            change = expandable_segments_setting()
             answer.options.append(Option(change, "less fragmentation", outcome))
 
 

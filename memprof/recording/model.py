@@ -80,6 +80,7 @@ class Recording:
     slot: Slot | None = None
     end: End | None = None
     damaged_lines: int = 0
+    host_tensors: DeviceSeries | None = None  # on the CPU, in a run on an accelerator
 
     @property
     def rank(self) -> int:

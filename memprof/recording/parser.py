@@ -100,17 +100,19 @@ class Parser:
         everything = list(self._columns.values())
         for columns in everything:
             columns.pad_to(self._steps, everything)
+        series = [columns.series(self._phase_names) for columns in everything]
         return Recording(
             path=self._path,
             header=self.header,
             status=status_of(self.header, self.slot, self._end),
             steps=self._steps,
-            devices=[columns.series(self._phase_names) for columns in everything],
+            devices=[one for one in series if not one.device.is_host],
             events=list(self._events),
             settings=dict(self._settings),
             slot=self._current_slot(),
             end=self._end,
             damaged_lines=self._damaged,
+            host_tensors=next((one for one in series if one.device.is_host), None),
         )
 
     def _current_slot(self) -> schema.Slot | None:

@@ -93,6 +93,7 @@ class Device(Event):
     name: str
     model: str | None = None
     capacity: int | None = None
+    is_host: bool = False  # the CPU tensors of a run on an accelerator: steps, but no phases
 
 
 @dataclass
@@ -134,6 +135,7 @@ class HostSample(Event):
     used: int | None = None  # by the container or the machine, without reclaimable cache
     limit: int | None = None
     oom_kills: int | None = None
+    shared: int | None = None  # the part of `rss` that is shared or pinned
 
 
 @dataclass
@@ -167,6 +169,16 @@ class Composition(Event):
     @property
     def total(self) -> int:
         return sum(self.parts.values())
+
+
+@dataclass
+class Overhead(Event):
+    """What a GPU holds besides the program's tensors. Each one replaces the last."""
+
+    device: int
+    workspaces: int = 0  # cuBLAS's
+    graph_pools: int = 0  # the private pools of CUDA graphs, with the tensors in them
+    cudnn_trials: int = 0  # how far cudnn.benchmark rose above a peak, which leaves it out
 
 
 @dataclass
@@ -275,10 +287,13 @@ class Failure(Event):
     shapes: Shapes = field(default_factory=dict)
     composition: Composition | None = None
     trainable: int | None = None  # bytes of this device's parameters that get a gradient
+    weight_width: int | None = None  # bytes of one of them
     state_to_come: int | None = None  # optimizer state that had yet to be created
     piled: int = 0  # as in Evaluation
     gradients_on: bool = False
     snapshot: str | None = None  # a file beside the recording
+    measures: list[str] = field(default_factory=list)  # as named in memprof.oom.advice
+    shards: int | None = None  # the ranks over which weights, gradients and state are all divided
 
 
 @dataclass
@@ -298,6 +313,7 @@ EVENTS: dict[str, type[Event]] = {
     "host": HostSample,
     "driver": DriverSample,
     "composition": Composition,
+    "overhead": Overhead,
     "modules": Modules,
     "batch": Batch,
     "look": Look,

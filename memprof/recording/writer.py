@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from memprof.budget import time_limit
 from memprof.recording.codec import encode_header, encode_slot, encode_slot_start
 from memprof.recording.schema import SUFFIX, Header, Slot
 
@@ -42,7 +43,7 @@ class Writer:
         self._backlog: deque[bytes] = deque()
         self._queued = self._written = 0
         self._slot: bytes | None = None
-        self._slow_writes = 0
+        self._slow_seconds, self._slow_writes = time_limit(SLOW_WRITE_SECONDS), 0
         self._deferred = self.has_warned = False
         folder.mkdir(parents=True, exist_ok=True)
         self.path, descriptor = _create(folder, header)
@@ -119,7 +120,7 @@ class Writer:
         finally:
             self._file_lock.release()
         # One slow write is a busy machine; several in a row are a slow filesystem.
-        self._slow_writes = self._slow_writes + 1 if took > SLOW_WRITE_SECONDS else 0
+        self._slow_writes = self._slow_writes + 1 if took > self._slow_seconds else 0
         self._deferred |= self._slow_writes >= SLOW_WRITES_TOLERATED
 
     def _drain(self) -> None:

@@ -11,6 +11,7 @@ from rich.text import Text
 from memprof.analysis.endings import last_phase, last_seen
 from memprof.analysis.summary import DeviceSummary
 from memprof.analysis.verdict import Analysis
+from memprof.oom.limits import NEAR_USABLE
 from memprof.recording.model import Ints, Recording
 from memprof.report import outcome
 from memprof.report.console import STYLES, finding_block, finding_line, plain
@@ -168,7 +169,7 @@ def _gauge(state: _Now, ascii_only: bool) -> Text:
     share = state.taken / state.capacity
     filled = min(round(share * GAUGE_WIDTH), GAUGE_WIDTH)
     full, empty = "#." if ascii_only else "█░"
-    style = "red" if share >= 0.9 else "blue"
+    style = "red" if share >= NEAR_USABLE else "blue"
     rest = empty * (GAUGE_WIDTH - filled)
     return Text.assemble(" ", (full * filled, style), (rest, "dim"), f" {share:4.0%}")
 

@@ -3,8 +3,8 @@
 import shlex
 from dataclasses import dataclass
 
+from memprof.oom.limits import overhead
 from memprof.planning.answer import Answer, Outcome
-from memprof.planning.cards import overhead
 from memprof.planning.replay import Tensors
 from memprof.report import figures
 from memprof.report.outcome import Headline, Tone

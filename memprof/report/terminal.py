@@ -125,6 +125,7 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
         sizes = (format_size(module.activations) for module in heaviest)
         pairs = (f"{printable(name, 60)} {size}" for name, size in zip(names, sizes, strict=True))
         rows.append(("activations", ", ".join(pairs)))
+    rows += figures.overhead_lines(device.overhead) if device else []
     if device and device.driver:
         parts = figures.driver_parts(device.driver)
         terms = " + ".join(f"{format_size(p.bytes)} {p.label}" for p in parts if p.bytes)

@@ -2,14 +2,14 @@
 
 import importlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from memprof.budget import Budget
 from memprof.recording.schema import UNKNOWN
-from memprof.sources.source import Reading, Stack
+from memprof.sources.source import Blocks, Reading, Stack
 
 _SELF_TEST_BYTES = 4099
 
@@ -38,6 +38,8 @@ class CpuSource:
     def read(self) -> Reading:
         return self.cut(reset_peak=False)
 
+    peek = read  # the counter's lock is our own, and is never held for long
+
     def cut(self, reset_peak: bool = True) -> Reading:
         now, peak, blocks, allocations = self._counter.read(reset_peak)
         # Reading's own constructor is Python code, and this runs at every phase boundary.
@@ -54,7 +56,7 @@ class CpuSource:
     def trace(self, on: bool) -> None:
         self._counter.trace(on)
 
-    def traced_blocks(self) -> dict[int, tuple[int, Stack]]:
+    def traced_blocks(self, sample: Iterable[int] = ()) -> Blocks:
         stacks: dict[int, Stack] = {}
         blocks = {}
         for address, size, raw in self._counter.traced_blocks():
@@ -96,7 +98,7 @@ class CensusSource:
     def read(self) -> Reading:
         return self._NOTHING
 
-    cut = read
+    cut = peek = read
 
     def count(self, row: int) -> Reading:
         """Past the budget, counts go on at widening intervals, since looks depend on them."""
@@ -110,8 +112,8 @@ class CensusSource:
     def trace(self, on: bool) -> None:
         """There are no allocations to trace."""
 
-    def traced_blocks(self) -> dict[int, tuple[int, Stack]]:
-        return {}
+    def traced_blocks(self, sample: Iterable[int] = ()) -> None:
+        """There are none."""
 
     def close(self) -> None:
         """Nothing was installed."""

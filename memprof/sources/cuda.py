@@ -2,55 +2,29 @@
 
 import os
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from memprof import torch_private
+from memprof.budget import Budget
+from memprof.heartbeat_thread import on_heartbeat_thread
 from memprof.patching import Patches
 from memprof.recording.schema import UNKNOWN
 from memprof.sources import cuda_history
-from memprof.sources.cuda_peaks import PEAKS, Stats
-from memprof.sources.source import Reading, Stack
+from memprof.sources.counters import Counters, stat
+from memprof.sources.cublas_workspaces import find_workspaces
+from memprof.sources.cuda_graphs import GraphPools
+from memprof.sources.cudnn_trials import Trials
+from memprof.sources.shared_peaks import PEAKS, Stats
+from memprof.sources.source import Blocks, Reading
 
 # NVIDIA's, on servers, Jetsons and WSL; then AMD's.
 DRIVER_FILES = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
-
-
-class _DriverCounters:
-    """cudaMallocAsync's counters are the driver's, and a call to it may spoil a graph capture."""
-
-    def __init__(self, read: Callable[[int, bool], Stats], patches: Patches) -> None:
-        self._read = read
-        self._lock = threading.RLock()
-        self._capturing = False
-        self._latest: dict[int, Stats] = {}
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._wrap_begin)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._wrap_end)
-
-    def read(self, index: int, cut: bool) -> Stats:
-        with self._lock:
-            if not self._capturing:
-                self._latest[index] = self._read(index, cut)
-            return self._latest.get(index, {})
-
-    def _wrap_begin(self, real: Callable[..., None]) -> Callable[..., None]:
-        def capture_begin(*args: Any, **kwargs: Any) -> None:
-            with self._lock:
-                real(*args, **kwargs)
-                self._capturing = True
-
-        return capture_begin
-
-    def _wrap_end(self, real: Callable[..., None]) -> Callable[..., None]:
-        def capture_end(*args: Any, **kwargs: Any) -> None:
-            try:
-                real(*args, **kwargs)
-            finally:
-                self._capturing = False
-
-        return capture_end
+# A snapshot makes a dictionary for each block, and one for each frame of each block's stack.
+# Either limit is worth about 50 MiB of host memory and half a second.
+MOST_BLOCKS, MOST_BLOCKS_WITH_STACKS = 150_000, 10_000
 
 
 def gpu_may_appear() -> bool:
@@ -63,45 +37,96 @@ def gpu_may_appear() -> bool:
 class CudaDevices:
     """Finds the devices that this process uses, as it starts to use them."""
 
+    kind = "cuda"
+
     def __init__(self) -> None:
         self.native = True  # other allocators fill only allocated and reserved bytes, if any
         self.sees_peaks = False
         self.shortfall: str | None = None  # what cannot be measured, for the user
-        self._history = cuda_history.History()
+        self.history = cuda_history.History()
+        self.budget = Budget()  # for the snapshots that correct the counters
         self._patches = Patches()
-        self._read: Callable[[int, bool], Stats] = self._read_counters
-        self._found: set[int] = set()
+        self.graphs = GraphPools(self._patches)
+        for owner, name in torch_private.empty_cache_calls():
+            self._patches.wrap(owner, name, self._wrap_users_flush)
+        self._sources: dict[int, CudaSource] = {}
+        self._last_stats: dict[int, Stats] = {}
         self._readable: bool | None = None  # unknown until CUDA is initialized
         for index in self._in_use():
             self.stats(index, cut=True)  # peaks from before the profiler are not this run's
 
-    def new_sources(self) -> "list[CudaSource]":
-        fresh = self._in_use()
-        self._found.update(fresh)
-        return [CudaSource(index, self) for index in fresh]
+    def new_sources(self, in_use: Iterable[str] = ()) -> "list[CudaSource]":
+        """`in_use` is not needed: the allocator shows which devices have been used."""
+        fresh = {index: CudaSource(index, self) for index in self._in_use()}
+        self._sources.update(fresh)
+        return list(fresh.values())
 
     def stats(self, index: int, cut: bool = False) -> Stats:
-        return self._read(index, cut)
-
-    def trace(self, on: bool) -> None:
-        if on:
-            self._history.start()
+        # cudaMallocAsync's counters are the driver's, and a call to it may spoil a graph capture.
+        must_wait = (self.graphs.is_capturing and not self.native) or on_heartbeat_thread()
+        if must_wait:
+            return self._last_stats.get(index, {})
+        if not self.sees_peaks:
+            stats = torch.cuda.memory_stats_as_nested_dict(index)
         else:
-            self._history.stop()
+            stats = PEAKS.cut(index) if cut else PEAKS.read(index)
+        self._last_stats[index] = stats
+        return stats
+
+    def snapshot(self, with_events: bool = False) -> dict[str, Any] | None:
+        """None where the allocator has none, or it would take too much time or host memory."""
+        if not self.native or on_heartbeat_thread() or self.is_snapshot_too_large:
+            return None
+        return torch_private.cuda_snapshot(with_events)
+
+    @property
+    def is_snapshot_too_large(self) -> bool:
+        sources = self._sources.values()
+        blocks = sum(source.peek().blocks for source in sources)
+        if self.history.is_users:
+            return blocks > MOST_BLOCKS_WITH_STACKS
+        with_stacks = sum(source.blocks_with_stacks for source in sources)
+        return blocks > MOST_BLOCKS or with_stacks > MOST_BLOCKS_WITH_STACKS
+
+    def watches_trials(self) -> bool:
+        """While `cudnn.benchmark` is on, keeps the allocator's events, which show its trials."""
+        is_on = torch.backends.cudnn.benchmark and self.native and self.sees_peaks
+        if not on_heartbeat_thread():
+            self.history.keep_events(is_on)
+        return is_on
+
+    def pinned_blocks(self) -> Blocks:
+        snapshot = self.snapshot() if self._sources else None
+        return cuda_history.traced_blocks((snapshot or {}).get("host_segments", ()))
+
+    def step_ended(self) -> None:
+        if self.graphs.survey_is_due and self.budget.is_left:
+            with self.budget.charged():
+                self.graphs.survey((self.snapshot() or {}).get("segments", []))
 
     def close(self) -> None:
-        self._history.stop()
+        self.history.stop()
         self._patches.undo()
-        self.sees_peaks = False
+        self.sees_peaks, self._sources = False, {}
+
+    def _wrap_users_flush(self, real: Callable[[], None]) -> Callable[[], None]:
+        @torch_private.never_compiled
+        def empty_cache() -> None:
+            watched = [(i, s.trials, self.stats(i)) for i, s in self._sources.items() if s.trials]
+            real()
+            for index, trials, before in watched:
+                trials.user_flushed(before, self.stats(index))
+
+        return empty_cache
 
     def _in_use(self) -> list[int]:
         """Others are only ever read: under cudaMallocAsync, a reset would create a context."""
-        if self._readable is None and torch.cuda.is_initialized():
+        if self._readable is None and torch.cuda.is_initialized() and not on_heartbeat_thread():
             self._readable = self._open()
         return [
             index
             for index in range(torch.cuda.device_count() if self._readable else 0)
-            if index not in self._found and _stat(self.stats(index), "reserved_bytes", "peak") > 0
+            if index not in self._sources and stat(self.stats(index), "reserved_bytes", "peak") > 0
         ]
 
     def _open(self) -> bool:
@@ -114,7 +139,7 @@ class CudaDevices:
                 "Steps and host memory are still recorded."
             )
             return False
-        self.sees_peaks = PEAKS.open()
+        self.sees_peaks = PEAKS.open(torch_private.peak_calls("cuda"))
         if self.sees_peaks:
             self._patches.on_undo(PEAKS.close)
         else:
@@ -122,38 +147,12 @@ class CudaDevices:
                 "With this version of torch, GPU peaks cannot be read without changing your own, "
                 "so they are unknown."
             )
-        if not self.native:
-            self._read = _DriverCounters(self._read_counters, self._patches).read
         return True
-
-    def _read_counters(self, index: int, cut: bool) -> Stats:
-        if not self.sees_peaks:
-            return torch.cuda.memory_stats_as_nested_dict(index)
-        return PEAKS.cut(index) if cut else PEAKS.read(index)
-
-
-class _Total:
-    """A count that only rises, although the user's `reset_accumulated_memory_stats` zeroes it."""
-
-    def __init__(self) -> None:
-        self._total = self._last = 0
-
-    def update(self, count: int, is_cut: bool) -> int:
-        """Only cuts are remembered: reads come from any thread, and so out of order."""
-        total = self._total + (count - self._last if count >= self._last else count)
-        if is_cut:
-            self._total, self._last = total, count
-        return total
-
-
-def _stat(stats: Stats, name: str, metric: str) -> int:
-    try:
-        return stats[name]["all"][metric]
-    except KeyError:
-        return UNKNOWN
 
 
 class CudaSource:
+    """One GPU. Its readings leave out cuDNN's trials, and count the pools of CUDA graphs."""
+
     def __init__(self, index: int, devices: CudaDevices) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.index = index
@@ -161,45 +160,103 @@ class CudaSource:
         self.model: str | None = properties.name
         self.capacity: int | None = int(properties.total_memory * _memory_fraction(index))
         self.uuid = str(properties.uuid) if hasattr(properties, "uuid") else None
-        self.native = devices.native
-        self._devices = devices
-        self._allocations, self._retries = _Total(), _Total()
+        self.devices = devices
+        self.blocks_with_stacks = 0  # an estimate, from how their number rose while tracing
+        self.largest_trial = 0  # how far cuDNN's trials rose above a peak
+        self.trials: Trials | None = None  # while cudnn.benchmark is on
+        self._counters = Counters()
+        self._is_tracing = False
+        self.read()
+
+    @property
+    def graph_pools(self) -> int:
+        return self.devices.graphs.reserved[self.index]
+
+    @property
+    def segment_changes(self) -> int:
+        """Rises whenever the allocator takes memory from the driver or gives some back."""
+        reserved = self._stats["reserved_bytes"]["all"]
+        return reserved["allocated"] + reserved["freed"] + reserved["current"]
 
     def read(self) -> Reading:
-        return self._reading(self._devices.stats(self.index), False)
+        return self._with_graph_pools(self.read_torchs_own())
+
+    def read_torchs_own(self) -> Reading:
+        return self._take(self.devices.stats(self.index), is_cut=False)
+
+    def peek(self) -> Reading:
+        return self._counters.last
 
     def cut(self) -> Reading:
-        return self._reading(self._devices.stats(self.index, cut=True), True)
+        stats, trials = self.devices.stats(self.index, cut=True), self.trials
+        had_trials = trials is not None and trials.happened(stats)
+        # A trial that does not fit is retried smaller, which is no sign of fragmentation.
+        now = self._take(stats, is_cut=True, skips_retries=had_trials)
+        if trials is not None and had_trials:
+            now = self._without_trials(now, stats, trials)
+        self.trials = Trials(stats) if self.devices.watches_trials() else None
+        return self._with_graph_pools(now)
 
     def trace(self, on: bool) -> None:
-        if self.native:
-            self._devices.trace(on)
+        if self.devices.native:
+            self._is_tracing = on
+            self.devices.history.keep_stacks(on)
 
-    def traced_blocks(self) -> dict[int, tuple[int, Stack]]:
-        return cuda_history.traced_blocks(self.index) if self.native else {}
+    def traced_blocks(self, sample: Iterable[int] = ()) -> Blocks | None:
+        if not self.devices.native:
+            return None
+        segments = self._segments()
+        if segments is None:
+            return cuda_history.traced_blocks_at(sample) or None
+        blocks = cuda_history.traced_blocks(segments)
+        self.blocks_with_stacks = len(blocks)
+        return blocks
+
+    def workspaces(self, is_tensors: Callable[[int], bool]) -> dict[int, int]:
+        """The sizes of cuBLAS's workspaces, by address."""
+        return find_workspaces(self.index, self._segments() or [], is_tensors)
 
     def close(self) -> None:
         """CudaDevices owns what was installed."""
 
-    def _reading(self, stats: Stats, is_cut: bool) -> Reading:
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        requested = _stat(stats, "requested_bytes", "current") if self.native else UNKNOWN
-        sees_peaks = self._devices.sees_peaks
-        return Reading(
-            allocated["current"],
-            reserved["current"],
-            allocated["current"] if requested == UNKNOWN else requested,
-            allocated["peak"] if sees_peaks else UNKNOWN,
-            reserved["peak"] if sees_peaks else UNKNOWN,
-            _stat(stats, "allocation", "current") if self.native else UNKNOWN,
-            self._allocations.update(max(_stat(stats, "allocation", "allocated"), 0), is_cut),
-            self._retries.update(stats.get("num_alloc_retries", 0), is_cut),
+    def _segments(self) -> list[dict[str, Any]] | None:
+        snapshot = self.devices.snapshot()
+        return snapshot and [s for s in snapshot["segments"] if s["device"] == self.index]
+
+    def _take(self, stats: Stats, is_cut: bool, skips_retries: bool = False) -> Reading:
+        before, self._stats = self._counters.last.blocks, stats
+        now = self._counters.reading(stats, is_cut, self.devices.sees_peaks, skips_retries)
+        rise = now.blocks - before if self._is_tracing else 0
+        self.blocks_with_stacks = max(min(self.blocks_with_stacks + rise, now.blocks), 0)
+        return now
+
+    def _with_graph_pools(self, now: Reading) -> Reading:
+        pools = self.devices.graphs.unallocated.get(self.index)
+        if not pools:
+            return now
+        peak = now.peak_allocated
+        return now._replace(
+            allocated=min(now.allocated + pools, now.reserved),
+            peak_allocated=peak if peak == UNKNOWN else min(peak + pools, now.peak_reserved),
         )
+
+    def _without_trials(self, now: Reading, stats: Stats, trials: Trials) -> Reading:
+        """Where the trials cannot be told from the rest, the peaks are unknown."""
+        devices, peaks = self.devices, None
+        if devices.history.has_events and devices.budget.is_left:
+            with devices.budget.charged():
+                if snapshot := devices.snapshot(with_events=True):
+                    peaks = trials.peaks_without(stats, snapshot["device_traces"][self.index])
+        if peaks is None:
+            return now._replace(peak_allocated=UNKNOWN, peak_reserved=UNKNOWN)
+        self.largest_trial = max(self.largest_trial, now.peak_allocated - peaks[0])
+        return now._replace(peak_allocated=peaks[0], peak_reserved=peaks[1])
 
 
 def _memory_fraction(index: int) -> float:
     try:
         with torch.cuda.device(index):  # some versions' getter changes the current device
-            return torch.cuda.get_per_process_memory_fraction(index)
+            # With no cap set, cudaMallocAsync answers with a huge number.
+            return min(torch.cuda.get_per_process_memory_fraction(index), 1.0)
     except (AttributeError, RuntimeError):  # an older torch, or another allocator
         return 1.0

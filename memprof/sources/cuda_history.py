@@ -1,48 +1,83 @@
-"""Stacks for CUDA blocks, from torch's memory history, without displacing the user's own."""
+"""torch's memory history, for stacks and for allocator events, without displacing the user's."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from memprof import torch_private
+from memprof.heartbeat_thread import on_heartbeat_thread
 from memprof.patching import Patches
-from memprof.sources.source import Stack
+from memprof.sources.source import Blocks, Stack
 
+MOST_EVENTS = 32_768  # about three for each allocation
 # A user's history has C++ frames too, by default. Without debug information their line is 0.
 _NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
+_OFF = (False, False)
 
 
 class History:
     """torch's memory history: one setting for the process, ours only while the user has none."""
 
     def __init__(self) -> None:
-        self._wanted = False
-        self._ours = False
+        self._wanted = self._ours = _OFF  # stacks, events
         self._switching = False
         self._patches = Patches()
 
-    def start(self) -> None:
-        if not self._wanted:
-            self._wanted = True
-            for owner, name in torch_private.cuda_history_calls():
-                self._patches.wrap(owner, name, self._yield_to_user)
-            self._switch(True)
+    @property
+    def has_events(self) -> bool:
+        return self._ours[1]
+
+    @property
+    def is_users(self) -> bool:
+        return self._ours == _OFF and self._unpatched(torch_private.cuda_history_is_on)
+
+    def keep_stacks(self, on: bool) -> None:
+        self._want((on, self._wanted[1]))
+
+    def keep_events(self, on: bool) -> None:
+        self._want((self._wanted[0], on))
 
     def stop(self) -> None:
-        self._wanted = False
-        self._switch(False)
-        self._patches.undo()
+        if on_heartbeat_thread() and self._ours != _OFF:  # the switch takes the allocator's lock
+            gc.callbacks.append(self._stop_on_main_thread)
+        else:
+            self._want(_OFF)
 
-    def _switch(self, on: bool) -> None:
+    def _stop_on_main_thread(self, stage: str, info: dict[str, int]) -> None:
+        if threading.current_thread() is threading.main_thread():
+            gc.callbacks.remove(self._stop_on_main_thread)
+            self.stop()
+
+    def _want(self, wanted: tuple[bool, bool]) -> None:
+        if wanted == self._wanted:
+            return
+        if self._wanted == _OFF:
+            for owner, name in torch_private.cuda_history_calls():
+                self._patches.wrap(owner, name, self._yield_to_user)
+        self._wanted = wanted
+        self._switch(wanted)
+        if wanted == _OFF:
+            self._patches.undo()
+
+    def _switch(self, wanted: tuple[bool, bool]) -> None:
         # A forked child has the parent's setting, but must not touch CUDA.
-        if on == self._ours or not torch.cuda.is_initialized():
+        if wanted == self._ours or not torch.cuda.is_initialized():
             return
-        if on and torch_private.cuda_history_is_on():
-            return
+        if self._ours != _OFF:
+            self._unpatched(torch_private.stop_cuda_history)
+            self._ours = _OFF
+        if wanted != _OFF and not self.is_users:
+            stacks, events = wanted
+            if self._unpatched(torch_private.start_cuda_history, stacks, MOST_EVENTS * events):
+                self._ours = wanted
+
+    def _unpatched(self, call: Callable[..., Any], *args: Any) -> Any:
         self._switching = True
         try:
-            self._ours = torch_private.set_cuda_history(on) and on
+            return call(*args)
         finally:
             self._switching = False
 
@@ -50,32 +85,38 @@ class History:
         """The user's calls find history as the user left it, and ours resumes when theirs ends."""
 
         def history_call(*args: Any, **kwargs: Any) -> Any:
-            if self._switching or not self._wanted:
+            if self._switching or self._wanted == _OFF:
                 return real(*args, **kwargs)
-            self._wanted = False
             try:
-                self._switch(False)
+                self._switch(_OFF)
                 return real(*args, **kwargs)
             finally:
-                self._switch(True)
-                self._wanted = True
+                self._switch(self._wanted)
 
         return history_call
 
 
-def traced_blocks(device: int) -> dict[int, tuple[int, Stack]]:
-    segments = (s for s in torch_private.cuda_segments() if s["device"] == device)
+def live_blocks(segments: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    return (b for s in segments for b in s["blocks"] if b["state"] == "active_allocated")
+
+
+def traced_blocks(segments: Iterable[dict[str, Any]]) -> Blocks:
     return {
         block["address"]: (block["requested_size"], stack)
-        for segment in segments
-        for block in segment["blocks"]
-        if block["state"] == "active_allocated" and (stack := _python_stack(block))
+        for block in live_blocks(segments)
+        if (stack := _python_stack(block.get("frames", ())))
     }
 
 
-def _python_stack(block: dict[str, Any]) -> Stack:
+def traced_blocks_at(addresses: Iterable[int]) -> Blocks:
+    """Asks block by block. That gives no sizes, so all count alike."""
+    stacks = ((at, _python_stack(torch_private.cuda_block_frames(at))) for at in addresses)
+    return {address: (1, stack) for address, stack in stacks if stack}
+
+
+def _python_stack(frames: Any) -> Stack:
     return tuple(
         (frame["filename"], frame["line"], frame["name"])
-        for frame in reversed(block.get("frames", ()))
+        for frame in reversed(frames)
         if frame["line"] and not frame["filename"].endswith(_NOT_PYTHON)
     )

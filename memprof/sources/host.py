@@ -1,12 +1,13 @@
 """Host memory: this process's RSS, and use against the limit that would get it killed."""
 
-import mmap
 import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from memprof.units import KIB
 
 
 class HostReading(NamedTuple):
@@ -43,13 +44,20 @@ class Host:
                 self.limit, self._group = limit, (folder, layout)
 
     def rss(self) -> int:
-        pages = _statm()
-        return self._process.memory_info().rss if pages is None else int(pages[1]) * mmap.PAGESIZE
+        status = _status()
+        return _kib(status, b"VmRSS:") if status else self._process.memory_info().rss
 
     def private_rss(self) -> int:
-        """Without mapped files, which grow as a dataset is read and cost nothing to drop."""
-        pages = _statm()
-        return self.rss() if pages is None else (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
+        """Without mapped files, which grow as a dataset is read and cost nothing to drop.
+
+        Shared memory counts: Linux books pinned tensors there, and the batches of loader workers.
+        """
+        status = _status()
+        return _kib(status, b"VmRSS:") - _kib(status, b"RssFile:") if status else self.rss()
+
+    def shared_rss(self) -> int | None:
+        status = _status()
+        return _kib(status, b"RssShmem:") if status else None
 
     def read(self) -> HostReading:
         """Use leaves out the page cache, which the kernel drops before it kills anything."""
@@ -66,16 +74,20 @@ class Host:
         return HostReading(machine.total - machine.available, machine.total, kills)
 
 
-def _statm() -> list[bytes] | None:
-    """A tenth of psutil's cost, and this is read at every step."""
+def _status() -> bytes:
+    """A fraction of psutil's cost, and this is read at every step. Empty without /proc."""
     try:
-        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+        descriptor = os.open("/proc/self/status", os.O_RDONLY)
     except OSError:
-        return None
+        return b""
     try:
-        return os.read(descriptor, 128).split()
+        return os.read(descriptor, 16384)
     finally:
         os.close(descriptor)
+
+
+def _kib(status: bytes, key: bytes) -> int:
+    return int(status.partition(key)[2].partition(b"kB")[0] or 0) * KIB
 
 
 def address_space_limit() -> int | None:

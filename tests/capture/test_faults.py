@@ -76,7 +76,6 @@ def test_a_folder_that_cannot_be_written_gives_one_warning_and_loses_nothing(
 
 @pytest.mark.parametrize(("recovers", "recorded"), [(True, 9), (False, 3)])
 def test_a_full_disk(tmp_path, steps, monkeypatch, capsys, recovers, recorded):
-    monkeypatch.setattr(writer, "SLOW_WRITE_SECONDS", 60)  # a busy machine would defer step 3
     real = os.pwrite
 
     def full(descriptor, data, offset):
@@ -105,7 +104,7 @@ def test_a_folder_removed_mid_run_comes_back_whole(tmp_path, steps):
     assert recording_in(tmp_path / "run").steps == 6
 
 
-def test_a_slow_filesystem_is_left_to_the_background(tmp_path, steps, monkeypatch):
+def test_a_slow_filesystem_is_left_to_the_background(tmp_path, steps, monkeypatch, time_limits):
     real, by_training = writer._write_at, []
 
     def slow(*args):

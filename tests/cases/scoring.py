@@ -3,7 +3,7 @@
 from pathlib import Path
 
 SCORED = {"leak", "eval_spike", "eval_residue", "cycle_garbage", "batch_spike"}
-WITH_HOLDER = {"leak", "eval_residue", "cycle_garbage"}
+WITH_HOLDER = {"leak", "host_leak", "eval_residue", "cycle_garbage"}
 TOLERANCES = {
     "bytes_per_step": ("bytes_per_step", 0.25),
     "spike_bytes": ("bytes", 0.4),
@@ -11,9 +11,11 @@ TOLERANCES = {
 }
 
 
-def misses(name, truth, findings):
+def misses(name, truth, findings, also_scored=()):
     """One line for each way in which `findings`, as JSON, fall short."""
-    raised = [f for f in findings if f["kind"] in SCORED and f["severity"] != "note"]
+    raised = [
+        f for f in findings if f["kind"] in {*SCORED, *also_scored} and f["severity"] != "note"
+    ]
     tolerated = {*truth.get("expect", []), *truth.get("allow", [])}
     wrong = [f"false alarm: {f['summary']}" for f in raised if f["kind"] not in tolerated]
     for kind in truth.get("expect", []):

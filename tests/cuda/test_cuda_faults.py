@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from cuda_training import MIB, Job, block, devices_of, warnings_in
+from cuda_training import (
+    ASYNC,
+    EACH_ALLOCATOR,
+    MIB,
+    Job,
+    block,
+    devices_of,
+    python_allocator,
+    warnings_in,
+)
 
 import memprof
 from memprof.capture import tensors
@@ -28,8 +37,9 @@ def assert_leak_found(prof):
     assert "kept" in leak["holder"]
 
 
-def test_cuda_malloc_async_gives_peaks_and_leaks(standin, tmp_path, capsys):
-    standin(backend="cudaMallocAsync")
+@ASYNC
+def test_cuda_malloc_async_gives_peaks_and_leaks(null_gpu, tmp_path, capsys):
+    null_gpu()
     prof = leaking_run(tmp_path)
 
     device = devices_of(prof)["cuda:0"]
@@ -39,16 +49,19 @@ def test_cuda_malloc_async_gives_peaks_and_leaks(standin, tmp_path, capsys):
     assert not [line for line in warnings_in(capsys) if "internal error" in line]
 
 
-def test_expandable_segments_give_peaks_and_leaks(standin, tmp_path):
-    standin(expandable=True)
+def test_expandable_segments_give_peaks_and_leaks(null_gpu, tmp_path):
+    null_gpu()
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     prof = leaking_run(tmp_path)
 
+    assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     assert devices_of(prof)["cuda:0"]["peak_reserved"] == torch.cuda.max_memory_reserved()
     assert_leak_found(prof)
 
 
-def test_an_allocator_without_statistics_gets_one_warning(standin, tmp_path, capsys):
-    standin(backend="pluggable")
+def test_an_allocator_without_statistics_gets_one_warning(null_gpu, tmp_path, capsys):
+    null_gpu()
+    torch._C._cuda_changeCurrentAllocator(python_allocator())
     prof = leaking_run(tmp_path, steps=5)
 
     assert prof.run.to_dict()["steps"] == 5
@@ -57,23 +70,23 @@ def test_an_allocator_without_statistics_gets_one_warning(standin, tmp_path, cap
     assert [device["peak_allocated"] for device in devices_of(prof).values()] == [None]
 
 
-@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
-def test_a_step_can_be_captured_in_a_graph(standin, tmp_path, capsys, backend):
-    standin(backend=backend)
+@EACH_ALLOCATOR
+def test_a_step_can_be_captured_in_a_graph(null_gpu, tmp_path, capsys, backend):
+    null_gpu()
     calls = dict(vars(torch.cuda.CUDAGraph))
-    job, graph = Job(), torch.cuda.CUDAGraph()
+    job, graph = Job(capturable=True), torch.cuda.CUDAGraph()
     with memprof.profile(tmp_path) as prof:
         job.train(2)
-        graph.capture_begin()
-        job.step()
-        block(100 * MIB)
-        graph.capture_end()
+        with torch.cuda.graph(graph):
+            job.step()
+            block(100 * MIB)
         job.train(2)
 
     assert prof.run.to_dict()["steps"] == 5
     assert devices_of(prof)["cuda:0"]["peak_allocated"] > 100 * MIB
     assert not warnings_in(capsys)
     assert dict(vars(torch.cuda.CUDAGraph)) == calls
+    assert torch.cuda.get_allocator_backend() == backend
 
 
 @pytest.mark.parametrize(
@@ -85,10 +98,13 @@ def test_a_step_can_be_captured_in_a_graph(standin, tmp_path, capsys, backend):
         "_cuda_getMemoryFraction",
         "_cuda_attach_out_of_memory_observer",
         "_cuda_hasPrimaryContext",
+        "_cuda_getCublasWorkspaceSize",
     ],
 )
-def test_peaks_and_leaks_survive_the_loss_of_a_private_name(standin, tmp_path, capsys, name):
-    standin(missing=[name])
+def test_peaks_and_leaks_survive_the_loss_of_a_private_name(null_gpu, tmp_path, capsys, name):
+    null_gpu()
+    torch.cuda.init()
+    delattr(torch._C, name)
     prof = leaking_run(tmp_path)
 
     assert devices_of(prof)["cuda:0"]["peak_allocated"] == torch.cuda.max_memory_allocated()
@@ -97,9 +113,9 @@ def test_peaks_and_leaks_survive_the_loss_of_a_private_name(standin, tmp_path, c
 
 
 def test_with_the_peak_calls_renamed_peaks_are_unknown_and_the_users_untouched(
-    standin, tmp_path, capsys, monkeypatch
+    null_gpu, tmp_path, capsys, monkeypatch
 ):
-    standin()
+    null_gpu()
     stats = torch._C._cuda_memoryStats
     del torch._C._cuda_memoryStats, torch._C._cuda_resetPeakMemoryStats
     for owner in (torch.cuda, torch.cuda.memory):
@@ -114,12 +130,12 @@ def test_with_the_peak_calls_renamed_peaks_are_unknown_and_the_users_untouched(
     assert_leak_found(prof)
 
 
-@pytest.mark.parametrize("name", ["mps:0", "xpu:1"])
+@pytest.mark.parametrize("name", ["xla:0", "hpu:1"])
 def test_an_unsupported_device_gets_one_warning(tmp_path, capsys, monkeypatch, name):
     monkeypatch.setattr(tensors, "device_name", lambda tensor: name)
     with memprof.profile(tmp_path) as prof:
-        Job(width=16).train(3)
-        Job(width=16).train(2)
+        Job("cpu", width=16).train(3)
+        Job("cpu", width=16).train(2)
 
     (warning,) = warnings_in(capsys)
     assert name[:3] in warning

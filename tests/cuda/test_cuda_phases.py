@@ -4,8 +4,7 @@ import threading
 
 import pytest
 import torch
-from cuda_training import MIB, Job, block, devices_of, warnings_in
-from standin.cuda import HOST
+from cuda_training import EACH_ALLOCATOR, MIB, Job, block, devices_of, warnings_in
 
 import memprof
 
@@ -41,11 +40,11 @@ def peaks_by_torch(job):
 
 
 def test_phase_peaks_are_torchs_own(card, tmp_path, capsys):
-    plain = peaks_by_torch(Job(card.device))
+    plain = peaks_by_torch(Job())
     gc.collect()
     torch.cuda.empty_cache()
     with memprof.profile(tmp_path) as prof:
-        profiled = peaks_by_torch(Job(card.device))
+        profiled = peaks_by_torch(Job())
 
     (device,) = devices_of(prof).values()
     assert device["device"] == "cuda:0"
@@ -60,7 +59,7 @@ def test_phase_peaks_are_torchs_own(card, tmp_path, capsys):
 
 def test_what_fills_memory_is_counted_on_the_gpu(card, tmp_path):
     with memprof.profile(tmp_path) as prof:
-        job = Job(card.device)
+        job = Job()
         job.train(3)
 
     weights = sum(weight.nbytes for weight in job.model.parameters())
@@ -70,11 +69,11 @@ def test_what_fills_memory_is_counted_on_the_gpu(card, tmp_path):
 
 
 def test_backward_is_booked_although_it_runs_on_another_thread(card, tmp_path):
-    job, threads = Job(card.device), set()
+    job, threads = Job(), set()
 
     def hook(gradient):
         threads.add(threading.get_ident())
-        block(200 * MIB, card.device)
+        block(200 * MIB)
 
     job.model[0].weight.register_hook(hook)
     before = torch.cuda.memory_allocated()
@@ -92,7 +91,7 @@ def test_backward_is_booked_although_it_runs_on_another_thread(card, tmp_path):
 def test_recomputation_on_that_thread_is_no_new_pass(card, tmp_path, reentrant):
     from torch.utils.checkpoint import checkpoint
 
-    job = Job(card.device)
+    job = Job()
     with memprof.profile(tmp_path) as prof:
         for _ in range(4):
             hidden = job.model(job.batch())
@@ -104,44 +103,44 @@ def test_recomputation_on_that_thread_is_no_new_pass(card, tmp_path, reentrant):
 
 
 def test_a_peak_from_before_the_profiler_is_not_the_runs(card, tmp_path):
-    block(300 * MIB, card.device)
+    block(300 * MIB)
     with memprof.profile(tmp_path) as prof:
-        Job(card.device).train(2)
+        Job().train(2)
 
     assert devices_of(prof)["cuda:0"]["peak_allocated"] < 300 * MIB
     assert torch.cuda.max_memory_allocated() >= 300 * MIB
 
 
-def test_cuda_is_left_uninitialized_and_loading_counts_as_setup(standin, tmp_path):
-    cuda = standin()
+def test_cuda_is_left_uninitialized_and_loading_counts_as_setup(null_gpu, tmp_path):
+    null_gpu()
     with memprof.profile(tmp_path) as prof:
-        assert not cuda.is_initialized()
+        assert not torch.cuda.is_initialized()
         block(50 * MIB)
         Job().train(2)
 
     assert devices_of(prof)["cuda:0"]["phases"]["setup"]["peak_allocated"] == 50 * MIB
 
 
-@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
-def test_only_the_device_in_use_is_recorded_or_touched(standin, tmp_path, backend):
-    cuda = standin(devices=4, backend=backend)
-    with cuda.device(2):
-        job = Job()
-        with memprof.profile(tmp_path) as prof:
-            job.train(3)
+@EACH_ALLOCATOR
+def test_only_the_device_in_use_is_recorded_or_touched(null_gpu, tmp_path, backend):
+    cuda = null_gpu(devices=4)
+    torch.cuda.set_device(2)
+    job = Job()
+    before = cuda.contexts
+    with memprof.profile(tmp_path) as prof:
+        job.train(3)
 
     assert list(devices_of(prof)) == ["cuda:2"]
-    assert [device.has_context for device in cuda.devices] == [False, False, True, False]
+    assert cuda.contexts == before == [False, False, True, False]
 
 
-def test_a_device_that_is_first_used_late_is_found_with_its_peak(standin, tmp_path, monkeypatch):
+def test_a_device_that_is_first_used_late_is_found_with_its_peak(null_gpu, tmp_path, monkeypatch):
     monkeypatch.setattr("memprof.capture.recorder.DEVICE_SEARCH_SECONDS", 0)
-    cuda = standin(devices=2)
+    null_gpu(devices=2)
     with memprof.profile(tmp_path) as prof:
         job = Job()
         job.train(5)
-        with cuda.device(1):
-            block(40 * MIB)
+        block(40 * MIB, "cuda:1")
         job.train(3)
 
     devices = devices_of(prof)
@@ -149,33 +148,33 @@ def test_a_device_that_is_first_used_late_is_found_with_its_peak(standin, tmp_pa
     assert devices["cuda:0"]["peak_allocated"] < 40 * MIB
 
 
-def test_a_model_on_the_cpu_is_measured_there_on_a_machine_with_a_gpu(standin, tmp_path):
-    cuda = standin()
-    with cuda.device(HOST), memprof.profile(tmp_path) as prof:
-        Job().train(3)
+def test_a_model_on_the_cpu_is_measured_there_on_a_machine_with_a_gpu(null_gpu, tmp_path):
+    cuda = null_gpu()
+    with memprof.profile(tmp_path) as prof:
+        Job("cpu").train(3)
 
     assert list(devices_of(prof)) == ["cpu"]
-    assert not cuda.is_initialized()
+    assert cuda.violations == []  # torch's own optimizer asks CUDA about graph capture
 
 
-def test_a_cpu_copy_of_the_model_does_not_displace_the_gpu(standin, tmp_path):
-    cuda = standin()
+def test_a_cpu_copy_of_the_model_does_not_displace_the_gpu(null_gpu, tmp_path):
+    null_gpu()
     with memprof.profile(tmp_path) as prof:
         job = Job()
         job.train(3)
-        with cuda.device(HOST), torch.no_grad():
-            copy.deepcopy(job.model)(job.batch())
+        with torch.no_grad():
+            copy.deepcopy(job.model).cpu()(job.batch().cpu())
         job.train(3)
 
     assert list(devices_of(prof)) == ["cuda:0"]
 
 
-def test_the_capacity_is_the_share_that_the_process_may_use(standin, tmp_path):
+def test_the_capacity_is_the_share_that_the_process_may_use(null_gpu, tmp_path):
     if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
         pytest.skip("this torch cannot say what share was set")
-    cuda = standin()
+    cuda = null_gpu()
     with memprof.profile(tmp_path) as prof:
         torch.cuda.set_per_process_memory_fraction(0.25)
         Job().train(2)
 
-    assert devices_of(prof)["cuda:0"]["capacity"] == cuda.devices[0].total_memory // 4
+    assert devices_of(prof)["cuda:0"]["capacity"] == cuda.total_memory // 4

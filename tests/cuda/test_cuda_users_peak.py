@@ -16,7 +16,7 @@ def peak_calls():
     return torch._C._cuda_memoryStats, torch._C._cuda_resetPeakMemoryStats
 
 
-def play(seed, device, profiled):
+def play(seed, profiled):
     """Random allocations, reads and resets by the user, as memprof starts, cuts and stops.
 
     Returns every peak that the user read. Checks memprof's own peaks on the way.
@@ -28,12 +28,12 @@ def play(seed, device, profiled):
     actions = ["allocate"] * 4 + ["free", "cut"] * 3 + ["read", "read", "reset", "empty", "switch"]
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    anchor, live, seen = block(1, device), [], []
+    anchor, live, seen = block(1), [], []
     devices = source = highest = None
     for action in [*choose.choices(actions, k=120), "stop", "read"]:
         interface, number = choose.choice(interfaces), choose.randrange(1, MIB)
         if action == "allocate":
-            live.append(block(number, device))
+            live.append(block(number))
             highest = max(highest or 0, torch.cuda.memory_allocated())
         elif action == "free" and live:
             del live[number % len(live)]
@@ -62,15 +62,15 @@ def play(seed, device, profiled):
 
 def test_every_peak_that_the_user_reads_is_as_without_memprof(card):
     for seed in range(40):
-        plain = play(seed, card.device, profiled=False)
-        assert play(seed, card.device, profiled=True) == plain, seed
+        plain = play(seed, profiled=False)
+        assert play(seed, profiled=True) == plain, seed
 
 
 def test_the_users_peak_is_right_during_a_run_and_after_it(card, tmp_path):
-    job = Job(card.device)
+    job = Job()
     with memprof.profile(tmp_path):
         job.train(2)
-        block(100 * MIB, card.device)
+        block(100 * MIB)
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         assert peaks[0] == torch.cuda.memory_allocated() + 100 * MIB
         torch.cuda.empty_cache()
@@ -82,7 +82,7 @@ def test_the_users_peak_is_right_during_a_run_and_after_it(card, tmp_path):
 def test_the_patch_goes_at_the_users_next_reset(card, tmp_path):
     originals = peak_calls()
     with memprof.profile(tmp_path):
-        Job(card.device).train(2)
+        Job().train(2)
         torch.cuda.reset_peak_memory_stats()
         assert peak_calls() != originals
 
@@ -92,11 +92,10 @@ def test_the_patch_goes_at_the_users_next_reset(card, tmp_path):
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
 
 
-def test_resetting_one_device_keeps_anothers_peak_and_unused_ones_need_no_reset(standin, tmp_path):
-    cuda = standin(devices=3)
+def test_resetting_one_device_keeps_anothers_peak_and_unused_ones_need_no_reset(null_gpu, tmp_path):
+    null_gpu(devices=3)
     originals = peak_calls()
-    with cuda.device(1):
-        block(30 * MIB)
+    block(30 * MIB, "cuda:1")
     with memprof.profile(tmp_path):
         Job().train(2)
 
@@ -106,8 +105,8 @@ def test_resetting_one_device_keeps_anothers_peak_and_unused_ones_need_no_reset(
     assert peak_calls() == originals
 
 
-def test_peaks_stay_right_when_another_tool_has_wrapped_the_patch(standin):
-    standin()
+def test_peaks_stay_right_when_another_tool_has_wrapped_the_patch(null_gpu):
+    null_gpu()
     block(1)
     devices = CudaDevices()
     stats, reset = peak_calls()
@@ -131,10 +130,10 @@ def test_peaks_stay_right_when_another_tool_has_wrapped_the_patch(standin):
 def test_counts_go_on_rising_when_the_user_resets_the_accumulated_ones(card):
     devices = CudaDevices()
     source = devices.new_sources()[0]
-    block(1, card.device)
+    block(1)
     before = source.cut().allocations
     torch.cuda.reset_accumulated_memory_stats()
-    block(1, card.device)
+    block(1)
     after = source.read().allocations, source.cut().allocations
     devices.close()
 

@@ -4,7 +4,7 @@ import pynvml
 import pytest
 import torch
 from cuda_training import MIB, Job, block, devices_of, warnings_in
-from standin.driver import RESERVED
+from odd_machines import DRIVERS_SHARE, OddMachine
 
 import memprof
 from memprof.sources.nvml import Nvml
@@ -14,13 +14,13 @@ pytestmark = pytest.mark.usefixtures("no_report")
 OTHERS = 3000 * MIB
 
 
-def driver_view(folder, device="cpu"):
+def driver_view(folder):
     """The driver's figures for a run that is at its fullest when it ends."""
     with memprof.profile(folder) as prof:
-        job = Job(device)
+        job = Job()
         job.train(2)
-        kept = block(300 * MIB, device)
-        block(100 * MIB, device)
+        kept = block(300 * MIB)
+        block(100 * MIB)
         expected = {"tensors": torch.cuda.memory_allocated()}
         expected["cache"] = torch.cuda.memory_reserved() - expected["tensors"]
     del kept
@@ -29,13 +29,18 @@ def driver_view(folder, device="cpu"):
     return recorded["driver"], expected
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    return OddMachine(monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def only_the_last_sample(monkeypatch):
     monkeypatch.setattr("memprof.capture.monitor.BEAT_SECONDS", 60)
 
 
 def test_the_report_reconciles_with_the_driver(card, tmp_path):
-    view, expected = driver_view(tmp_path, card.device)
+    view, expected = driver_view(tmp_path)
 
     assert {name: view[name] for name in expected} == expected
     assert view["total"] == pytest.approx(torch.cuda.mem_get_info(0)[1], rel=0.01)
@@ -47,60 +52,61 @@ def test_the_report_reconciles_with_the_driver(card, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "machine",
+    "oddity",
     [{}, {"mig": True}, {"mig": True, "mig_uuid_is_parents": True}],
     ids=["reordered", "mig", "mig known by its card"],
 )
 @pytest.mark.parametrize("has_uuid", [True, False])
-def test_the_right_device_is_found(standin, tmp_path, machine, has_uuid):
-    cuda = standin(devices=3, others=OTHERS)
-    vars(cuda.driver).update(machine)
-    cuda.calls.has_uuid = has_uuid
-    if machine and not has_uuid:
-        cuda.driver.hidden_cards = 0
+def test_the_right_device_is_found(null_gpu, machine, monkeypatch, tmp_path, oddity, has_uuid):
+    cuda = null_gpu(devices=3, others=OTHERS)
+    vars(machine).update(oddity)
+    if not has_uuid:  # as in torch 2.4
+        monkeypatch.delattr(torch._C._CudaDeviceProperties, "uuid")
+    if oddity and not has_uuid:
+        machine.hidden_cards = 0
 
     view, expected = driver_view(tmp_path)
 
-    device = cuda.devices[0]
     assert view == {
         **expected,
-        "total": device.total_memory,
-        "used": device.own + OTHERS,
-        "context": device.context,
+        "total": cuda.total_memory,
+        "used": cuda.own + OTHERS,
+        "context": cuda.context,
         "other_processes": OTHERS,
     }
-    assert cuda.driver.users == 0
+    assert machine.users == 0
 
 
-def test_without_a_uuid_two_cards_in_use_are_not_guessed_between(standin):
-    cuda = standin(devices=2)
+def test_without_a_uuid_two_cards_in_use_are_not_guessed_between(null_gpu):
+    null_gpu(devices=2)
     nvml = Nvml()
     block(1)
     assert nvml.read(None) is not None
-    with cuda.device(1):
-        block(1)
+    block(1, "cuda:1")
     assert nvml.read(None) is None
 
 
 @pytest.mark.parametrize("pids", ["host", "zero", "withheld"])
-def test_where_the_driver_hides_this_process_nothing_is_blamed_on_others(standin, tmp_path, pids):
-    cuda = standin()
-    cuda.driver.pids = pids
+def test_where_the_driver_hides_this_process_nothing_is_blamed_on_others(
+    null_gpu, machine, tmp_path, pids
+):
+    cuda = null_gpu()
+    machine.pids = pids
 
     view, _ = driver_view(tmp_path)
 
     assert (view["used"], view["context"], view["other_processes"]) == (
-        cuda.devices[0].own,
+        cuda.own,
         None,
         None,
     )
 
 
-def test_an_old_driver_counts_its_own_share_as_used(standin, tmp_path):
-    cuda = standin()
-    cuda.driver.has_v2 = False
+def test_an_old_driver_counts_its_own_share_as_used(null_gpu, machine, tmp_path):
+    cuda = null_gpu()
+    machine.has_v2 = False
     view, _ = driver_view(tmp_path)
-    assert view["used"] == cuda.devices[0].own + RESERVED
+    assert view["used"] == cuda.own + DRIVERS_SHARE
 
 
 @pytest.mark.parametrize(
@@ -115,28 +121,30 @@ def test_an_old_driver_counts_its_own_share_as_used(standin, tmp_path):
     ],
 )
 def test_an_nvml_error_makes_the_drivers_figures_unknown(
-    standin, tmp_path, capsys, function, error
+    null_gpu, machine, tmp_path, capsys, function, error
 ):
-    standin().driver.errors[function] = getattr(pynvml, f"NVML_ERROR_{error}")
+    null_gpu()
+    machine.errors[function] = getattr(pynvml, f"NVML_ERROR_{error}")
     assert driver_view(tmp_path)[0] is None
     assert not warnings_in(capsys)
 
 
 @pytest.mark.parametrize("function", ["nvmlDeviceGetComputeRunningProcesses", "nvmlShutdown"])
-def test_a_later_nvml_error_keeps_what_was_read(standin, tmp_path, capsys, function):
-    cuda = standin()
-    cuda.driver.errors[function] = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
-    assert driver_view(tmp_path)[0]["used"] == cuda.devices[0].own
+def test_a_later_nvml_error_keeps_what_was_read(null_gpu, machine, tmp_path, capsys, function):
+    cuda = null_gpu()
+    machine.errors[function] = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+    assert driver_view(tmp_path)[0]["used"] == cuda.own
     assert not warnings_in(capsys)
 
 
-def test_unified_memory_has_no_figures(standin, tmp_path):
-    standin().driver.unified = True
+def test_unified_memory_has_no_figures(null_gpu, machine, tmp_path):
+    null_gpu()
+    machine.unified = True
     assert driver_view(tmp_path)[0] is None
 
 
-def test_training_goes_on_without_pynvml(standin, tmp_path, monkeypatch, capsys):
-    standin()
+def test_training_goes_on_without_pynvml(null_gpu, tmp_path, monkeypatch, capsys):
+    null_gpu()
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert driver_view(tmp_path)[0] is None
     assert not warnings_in(capsys)

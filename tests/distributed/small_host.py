@@ -7,7 +7,10 @@ import time
 from pathlib import Path
 
 import psutil
+from heartbeats import wait_for_heartbeat
 
+from memprof import profiler
+from memprof.capture.monitor import FASTEST_BEAT_SECONDS
 from memprof.sources.host import Host
 
 
@@ -53,6 +56,7 @@ def fill_up():
     """Take host memory until the end comes."""
     taken = []
     for _ in range(1000):
-        taken.append(b"x" * 2**21)
-        time.sleep(0.03)
+        taken.append(b"x" * 2**23)
+        wait_for_heartbeat()
+        assert profiler._active.monitor._pause == FASTEST_BEAT_SECONDS  # so near the limit
     raise AssertionError("nothing killed this process")

@@ -115,9 +115,9 @@ def test_a_sharded_7b_model_that_fails_in_its_first_update(tmp_path):
     (finding,) = verdict_on(tmp_path)[2]
     details = dict(finding._details)
     state, three, four = details["state"].split("\n")
-    assert state.endswith("need 50.2 GiB here.")
-    assert three == "Over 3 devices: 33.5 GiB, 41.8 GiB in the update: tight"
-    assert four == "Over 4 devices: 25.1 GiB, 31.4 GiB in the update: fits"
+    assert state.endswith("need 50.2 GiB here, and 62.8 GiB in the update.")
+    assert three == "Sharded over 3 GPUs: 33.5 GiB, 41.8 GiB in the update: tight"
+    assert four == "Sharded over 4 GPUs: 25.1 GiB, 31.4 GiB in the update: fits"
     assert details["savings"] == (
         "On this device, fused=True saves 12.6 GiB in the update, an 8-bit optimizer saves at "
         "least 18.8 GiB, LoRA saves nearly 37.7 GiB."

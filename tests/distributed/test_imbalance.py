@@ -50,19 +50,17 @@ def test_a_rank_that_died_early_is_not_compared(tmp_path):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("layers_on_first", [1, 3])
-def test_several_devices_in_one_process(standin, tmp_path, layers_on_first):
-    cuda = standin(capacity=110 * MIB, devices=3)
+def test_several_devices_in_one_process(null_gpu, tmp_path, layers_on_first):
+    null_gpu(capacity=110 * MIB, devices=3)
     places = [0] * layers_on_first + [1, 2]
     layers = torch.nn.ModuleList()
     for place in places:
-        with cuda.device(place):
-            layers.append(torch.nn.Linear(2048, 4096, bias=False))  # 32 MiB
+        layers.append(torch.nn.Linear(2048, 4096, bias=False, device=place))  # 32 MiB
 
     class Spread(torch.nn.Module):
         def forward(self, x):
             for place, layer in zip(places, self.layers, strict=True):
-                with cuda.device(place):
-                    x = layer(x)[:, :2048]
+                x = layer(x.to(place))[:, :2048]
             return x
 
     model = Spread()

@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_logs import GIB, MIB, oom
 
-from memprof.analysis.oom_cause import advice, cause_of, reason, smaller_batch_helps
+from memprof.analysis.oom_cause import cause_of, reason
+from memprof.analysis.oom_words import fix_text
+from memprof.oom.advice import OomFacts, advise
 from memprof.oom_message import Figures, parse_message
 
 OLD = "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 2; 16.00 GiB total capacity; "
@@ -154,12 +156,13 @@ SIZED = ("requested", "capacity", "allocated", "reserved", "free", "allowed", "p
 @given(st.builds(Figures, **dict.fromkeys(SIZED, sizes)))
 def test_any_figures_get_a_verdict_and_fragmentation_covers_the_request(figures):
     cause = cause_of(figures)
-    assert reason(cause, figures).endswith(".") and advice(cause, "forward", figures)
+    assert reason(cause, figures).endswith(".")
+    assert fix_text(advise(OomFacts(cause=cause, phase="forward", figures=figures))).endswith(".")
     if cause == "fragmentation":
         assert figures.reserved - figures.allocated >= figures.requested
 
 
 def test_a_smaller_batch_cannot_shrink_optimizer_state():
-    assert smaller_batch_helps("capacity", "optimizer_init") is False
-    assert smaller_batch_helps("capacity", "forward") is True
-    assert smaller_batch_helps("capacity", None) is None
+    phases = ("optimizer_init", "forward", None)
+    verdicts = [advise(OomFacts(cause="capacity", phase=phase)).smaller_batch for phase in phases]
+    assert verdicts == ["cannot help", "can help", None]

@@ -1,4 +1,4 @@
-"""Allocations that really fail: on the CPU, on the CUDA stand-in, and on a GPU if there is one."""
+"""Allocations that really fail: on the CPU, on the null driver, and on a GPU if there is one."""
 
 import contextlib
 import gc
@@ -251,11 +251,11 @@ def rows(count, device):
 
 
 def test_cuda_optimizer_init(card, allow, tmp_path):
-    model = wide_model(card.device)
+    model = wide_model("cuda")
     optimizer = torch.optim.AdamW(model.parameters())
     allow(108 * MIB)  # the gradients and three of six moments
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        train(model, optimizer, 1, rows(1, card.device))
+        train(model, optimizer, 1, rows(1, "cuda"))
     finding, details = failure_of(prof)
     assert (finding.cause, finding.phase, finding.device) == (
         "capacity",
@@ -273,12 +273,12 @@ def test_cuda_optimizer_init(card, allow, tmp_path):
 def test_cuda_forward_leaves_a_snapshot_that_torch_reads(card, allow, tmp_path):
     from torch.cuda import _memory_viz
 
-    model = wide_model(card.device)
+    model = wide_model("cuda")
     optimizer = torch.optim.SGD(model.parameters())
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        train(model, optimizer, 2, rows(2, card.device))
+        train(model, optimizer, 2, rows(2, "cuda"))
         allow(64 * MIB)
-        train(model, optimizer, 1, rows(2**16, card.device))
+        train(model, optimizer, 1, rows(2**16, "cuda"))
     finding, details = failure_of(prof)
     assert (finding.cause, finding.phase, finding.step) == ("capacity", "forward", 3)
     assert (details["module"], details["smaller batch"]) == ("0 (Linear)", "can help.")
@@ -292,12 +292,12 @@ def test_cuda_forward_leaves_a_snapshot_that_torch_reads(card, allow, tmp_path):
 
 
 def test_cuda_eval_in_too_large_a_batch(card, allow, tmp_path):
-    model = wide_model(card.device)
+    model = wide_model("cuda")
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        train(model, torch.optim.SGD(model.parameters()), 2, rows(2, card.device))
+        train(model, torch.optim.SGD(model.parameters()), 2, rows(2, "cuda"))
         allow(64 * MIB)
         with torch.no_grad():
-            model.eval()(rows(2**16, card.device))
+            model.eval()(rows(2**16, "cuda"))
     assert failure_of(prof)[0].fix == "Evaluate in smaller batches than 65,536."
 
 
@@ -307,18 +307,18 @@ def test_cuda_request_is_matched_to_shifted_half_precision_logits(card, allow, t
 
     allow(100 * MIB)
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        loss_of(torch.empty(16, 8, 250880, dtype=torch.float16, device=card.device))
+        loss_of(torch.empty(16, 8, 250880, dtype=torch.float16, device="cuda"))
     finding, details = failure_of(prof)
     assert finding.cause == "capacity"
     assert details["request"] == "matches 16 x 7 x 250880 in float16, `logits` less one position"
 
 
 def test_cuda_backward_where_no_batch_would_fit(card, allow, tmp_path):
-    model = wide_model(card.device)
+    model = wide_model("cuda")
     optimizer = torch.optim.Adam(model.parameters())
     allow(24 * MIB)
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        train(model, optimizer, 1, rows(4, card.device))
+        train(model, optimizer, 1, rows(4, "cuda"))
     finding, details = failure_of(prof)
     assert finding.phase == "backward" and "backward()" in finding.sites[0].code
     assert details["smaller batch"].endswith("optimizer state alone need 192 MiB.")
@@ -329,13 +329,13 @@ def test_cuda_backward_where_no_batch_would_fit(card, allow, tmp_path):
     [(False, "cannot help", "Reduce each batch's output"), (True, "is not needed", "no_grad")],
 )
 def test_cuda_eval_that_piles_up(card, allow, tmp_path, gradients, verdict, fix):
-    model = nn.Linear(8, 2048, device=card.device)
+    model = nn.Linear(8, 2048, device="cuda")
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        train(model, torch.optim.SGD(model.parameters()), 3, torch.ones(4, 8, device=card.device))
+        train(model, torch.optim.SGD(model.parameters()), 3, torch.ones(4, 8, device="cuda"))
         allow(100 * MIB)
         model.eval()
         with torch.set_grad_enabled(gradients):
-            [model(torch.ones(2048, 8, device=card.device)) for _ in range(100)]
+            [model(torch.ones(2048, 8, device="cuda")) for _ in range(100)]
     finding, details = failure_of(prof)
     assert finding.phase == "eval"
     assert details["smaller batch"].startswith(verdict) and fix in finding.fix
@@ -343,13 +343,13 @@ def test_cuda_eval_that_piles_up(card, allow, tmp_path, gradients, verdict, fix)
 
 @pytest.mark.parametrize("leaked_mib", [12, 60])
 def test_cuda_leak_that_led_here(card, allow, tmp_path, leaked_mib):
-    model, kept = nn.Linear(8, 8, device=card.device), []
+    model, kept = nn.Linear(8, 8, device="cuda"), []
     optimizer = torch.optim.Adam(model.parameters())
     allow(260 * MIB)
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
         while True:
-            train(model, optimizer, 1, torch.ones(4, 8, device=card.device))
-            kept.append(torch.empty(leaked_mib * MIB // 4, device=card.device))
+            train(model, optimizer, 1, torch.ones(4, 8, device="cuda"))
+            kept.append(torch.empty(leaked_mib * MIB // 4, device="cuda"))
     finding, details = failure_of(prof)
     assert finding.summary.endswith("A leak led here.")
     assert details["smaller batch"] == "only delays it."
@@ -362,44 +362,45 @@ def test_cuda_fragmentation(card, allow, tmp_path):
     allow(200 * MIB)
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
         # Four fit in each 20 MiB segment, and one of them then pins it.
-        blocks = [torch.empty(5 * MIB, dtype=torch.uint8, device=card.device) for _ in range(36)]
+        blocks = [torch.empty(5 * MIB, dtype=torch.uint8, device="cuda") for _ in range(36)]
         blocks = blocks[::4]
-        torch.empty(40 * MIB, dtype=torch.uint8, device=card.device)
+        torch.empty(40 * MIB, dtype=torch.uint8, device="cuda")
     finding, _ = failure_of(prof)
     assert finding.cause == "fragmentation" and "expandable_segments" in finding.fix
 
 
 def test_cuda_survived_error_leaves_no_snapshot(card, allow, tmp_path):
-    model = wide_model(card.device)
+    model = wide_model("cuda")
     allow(100 * MIB)
     with memprof.profile(tmp_path) as prof:
         with pytest.raises(torch.cuda.OutOfMemoryError):
-            model(rows(2**16, card.device))
-        train(model, torch.optim.SGD(model.parameters()), 2, rows(2, card.device))
+            model(rows(2**16, "cuda"))
+        train(model, torch.optim.SGD(model.parameters()), 2, rows(2, "cuda"))
     assert failure_of(prof, "finished")[0].severity == "note"
     assert not list(tmp_path.glob("*.pickle"))
 
 
-def test_another_process_holds_the_card(standin, tmp_path):
-    standin(capacity=40 * MIB, others=4000 * MIB)
+def test_another_process_holds_the_card(null_gpu, tmp_path):
+    null_gpu(capacity=40 * MIB, others=4000 * MIB)
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        wide_model("cpu")
+        wide_model("cuda")
     finding, _ = failure_of(prof)
     assert (finding.cause, finding.phase) == ("other_process", "setup")
 
 
-def test_a_library_error_without_figures_gets_them_from_nvml(standin, tmp_path):
-    standin(capacity=20 * MIB, others=4000 * MIB)
+def test_a_library_error_without_figures_gets_them_from_nvml(null_gpu, tmp_path):
+    null_gpu(capacity=20 * MIB, others=4000 * MIB)
     with pytest.raises(RuntimeError), memprof.profile(tmp_path) as prof:
-        weights = torch.ones(4 * MIB)
+        weights = torch.ones(4 * MIB, device="cuda")
         raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`")
     finding, details = failure_of(prof)
     assert (finding.cause, finding.device, weights.numel()) == ("other_process", "cuda:0", 4 * MIB)
     assert "inside cuBLAS" in finding.summary and "16.0 MiB allocated" in details["memory"]
 
 
-def test_an_allocator_without_snapshots(standin, tmp_path):
-    standin(capacity=40 * MIB, backend="cudaMallocAsync")
+@pytest.mark.null_gpu(allocator="backend:cudaMallocAsync")
+def test_an_allocator_without_snapshots(null_gpu, tmp_path):
+    null_gpu(capacity=40 * MIB)
     with pytest.raises(torch.cuda.OutOfMemoryError), memprof.profile(tmp_path) as prof:
-        wide_model("cpu")
+        wide_model("cuda")
     assert "snapshot" not in failure_of(prof)[1] and prof.run.to_dict()["notices"] == []

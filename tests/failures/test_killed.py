@@ -13,13 +13,14 @@ import memprof
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs signals")]
 
 DIES = """
-import os, signal, sys, time, torch
+import os, signal, sys, torch
+from heartbeats import wait_for_heartbeat
 
 place, how = sys.argv[1:]
 
 def die(here):
     if here == place:
-        time.sleep(0.7)  # a heartbeat
+        wait_for_heartbeat()
         os.kill(os.getpid(), getattr(signal, how))
 
 model = torch.nn.Linear(1024, 1024)
@@ -43,7 +44,8 @@ with torch.no_grad():
 )
 def test_the_report_shows_where_it_died(cli, tmp_path, place, how, steps):
     (tmp_path / "train.py").write_text(DIES)
-    assert cli("run", "train.py", place, how, cwd=tmp_path).returncode == -getattr(signal, how)
+    done = cli("run", "train.py", place, how, cwd=tmp_path, env=ranks.environment())
+    assert done.returncode == -getattr(signal, how)
     report = json.loads(cli("report", tmp_path, "--json").stdout)
     assert (report["status"], report["steps"], report["findings"]) == ("killed", steps, [])
     text = " ".join(str(memprof.load(tmp_path)).split())

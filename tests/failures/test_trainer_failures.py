@@ -1,4 +1,4 @@
-"""Out-of-memory errors under a real Trainer, on the CUDA stand-in."""
+"""Out-of-memory errors under a real Trainer, on the null driver."""
 
 import json
 import shlex
@@ -15,14 +15,14 @@ from memprof.units import MIB
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
-def trainer_for(config, folder, length=16, name="my-org/model", **options):
+def trainer_for(config, folder, length=16, name="my-org/model", on_gpu=True, **options):
     torch.manual_seed(0)
     config.name_or_path = name
     model = transformers.AutoModelForCausalLM.from_config(config)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(100, (64, length))]
     options = {"per_device_train_batch_size": 1, "max_steps": 3, **options}
     arguments = transformers.TrainingArguments(
-        folder, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, **options
+        folder, use_cpu=not on_gpu, report_to=[], save_strategy="no", disable_tqdm=True, **options
     )
     callbacks = [memprof.MemProfCallback()]
     return transformers.Trainer(
@@ -46,8 +46,8 @@ def oom_of(folder):
     return run.to_dict()["status"], finding, dict(finding._details)
 
 
-def test_batch_size_one_fails_in_the_first_update(standin, tmp_path):
-    standin(capacity=130 * MIB)
+def test_batch_size_one_fails_in_the_first_update(null_gpu, tmp_path):
+    null_gpu(capacity=130 * MIB)
     config = llama(hidden=256, intermediate=12288)  # three weights of 12 MiB
     trainer = trainer_for(config, tmp_path, optim="adamw_torch", gradient_accumulation_steps=2)
     trainer.model.gradient_checkpointing_enable()
@@ -72,7 +72,9 @@ def test_the_printed_plan_command_runs(tmp_path, capsys):
     config = llama()
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(tmp_path / "my model")
-    trainer = trainer_for(config, tmp_path, name=str(tmp_path / "my model"), bf16=True)
+    trainer = trainer_for(
+        config, tmp_path, name=str(tmp_path / "my model"), on_gpu=False, bf16=True
+    )
     trainer.model.lm_head.register_forward_hook(lambda *_: torch.empty(2**46))
     with pytest.raises(RuntimeError):
         trainer.train()
@@ -82,8 +84,8 @@ def test_the_printed_plan_command_runs(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["verdict"] == "fits"
 
 
-def test_the_evaluation_batch_is_to_blame_not_fragmentation(standin, tmp_path):
-    standin(capacity=120 * MIB)
+def test_the_evaluation_batch_is_to_blame_not_fragmentation(null_gpu, tmp_path):
+    null_gpu(capacity=120 * MIB)
     config = transformers.BloomConfig(vocab_size=16384, hidden_size=16, n_layer=1, n_head=2)
     options = {"per_device_eval_batch_size": 16, eval_strategy_name(): "steps", "eval_steps": 2}
     trainer = trainer_for(config, tmp_path, length=64, **options)
@@ -96,8 +98,8 @@ def test_the_evaluation_batch_is_to_blame_not_fragmentation(standin, tmp_path):
     assert finding.fix.startswith("Lower `per_device_eval_batch_size` (it is 16)")
 
 
-def test_auto_find_batch_size_survives_with_a_note(standin, tmp_path):
-    standin(capacity=100 * MIB)
+def test_auto_find_batch_size_survives_with_a_note(null_gpu, tmp_path):
+    null_gpu(capacity=100 * MIB)
     options = {"per_device_train_batch_size": 8, "auto_find_batch_size": True}
     trainer = trainer_for(llama(16384, 16), tmp_path, length=64, **options)
     trainer.train()
@@ -107,8 +109,8 @@ def test_auto_find_batch_size_survives_with_a_note(standin, tmp_path):
     assert f"auto_find_batch_size went on with {size}." in finding.summary
 
 
-def test_auto_find_batch_size_cannot_shrink_the_optimizer(standin, tmp_path):
-    standin(capacity=130 * MIB)
+def test_auto_find_batch_size_cannot_shrink_the_optimizer(null_gpu, tmp_path):
+    null_gpu(capacity=130 * MIB)
     options = {"per_device_train_batch_size": 2, "auto_find_batch_size": True}
     trainer = trainer_for(llama(hidden=256, intermediate=12288), tmp_path, **options)
     with pytest.raises((RuntimeError, KeyError)):

@@ -25,13 +25,17 @@ class SimulatedRun:
         event.step, event.time = self.steps, float(self.steps)
         self._parser.feed(encode_event(event))
 
-    def step(self, activations, elements, holders=None, fills=None):
-        """`holders` maps a path to its (bytes, tensors) at the end of the step."""
+    def step(self, activations, elements, holders=None, fills=None, found=0, left=0):
+        """`holders` maps a path to its (bytes, tensors) at the end of the step.
+
+        `found` and `left` are garbage, at its start and its end.
+        """
         holders = holders or {}
         self.steps += 1
         self.floor = self.state + sum(size for size, _ in holders.values())
         blocks = 1000 + sum(count for _, count in holders.values())
-        peak = self.floor + activations
+        peak = self.floor + found + activations
+        self.floor += left
         head = [0, 0, self.steps, self.steps, self.floor, blocks, self.rss, 0, elements]
         reserved = [peak + self.cache] * 2
         phases = [FORWARD, peak, peak, *reserved, 0, BACKWARD, peak, self.floor, *reserved, 0]

@@ -3,11 +3,10 @@
 import importlib.util
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from fork_server import ForkServer, libraries_of
 from old_libraries import is_older
 
 import memprof
@@ -107,9 +106,10 @@ FIXES = {
 
 
 def run_all(scripts, folder):
-    runner = Path(__file__).with_name("run_cases.py")
-    by_weight = sorted(scripts, key=lambda path: path.name.startswith(("trainer", "lightning")))
-    subprocess.run([sys.executable, runner, folder, *by_weight], check=True, cwd=folder)
+    with ForkServer() as server:
+        for script in sorted(scripts, key=libraries_of):
+            if can_run(script.name):
+                server.run(script, folder / script.name)
     return folder
 
 
@@ -130,8 +130,12 @@ def fixed_runs(tmp_path_factory):
     return run_all([sources / name for name in FIXES], tmp_path_factory.mktemp("fixed-runs"))
 
 
+def can_run(name):
+    return name != "trainer_vision_language.py" or not is_older("transformers", "4.47")
+
+
 def skip_if_it_cannot_run(name):
-    if name == "trainer_vision_language.py" and is_older("transformers", "4.47"):
+    if not can_run(name):
         pytest.skip("its inputs are those of LLaVA from transformers 4.47 on")
 
 

@@ -159,6 +159,13 @@ def test_fragmentation_needs_retries_and_never_advises_what_is_on(retries, confi
     assert [finding.kind for finding in run.warnings()] == found
 
 
+def test_the_step_in_which_garbage_is_collected_is_no_batch_spike():
+    run = SimulatedRun(state=GIB)
+    for step in range(1, 200):
+        run.step(GIB, 512, found=(step % 150) * GIB // 50, left=((step + 1) % 150) * GIB // 50)
+    assert "batch_spike" not in [finding.kind for finding in run.findings()]
+
+
 def test_cache_left_by_an_evaluation_is_not_residue():
     run = SimulatedRun()
     for step in range(20):

@@ -1,37 +1,21 @@
-"""The training cases, moved onto a real GPU with every line where it was."""
+"""The training cases, moved onto the GPU with every line where it was, and the CUDA cases."""
 
 import importlib.util
 import json
 import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from cases.scoring import misses
-from standin.cases import libraries_of
+from fork_server import ForkServer, libraries_of
+from null_gpu.cards import SMALL_WORKSPACES
 
 import memprof
 
-CASES = Path(__file__).parent.parent / "cases" / "training"
-TRUTH = json.loads((CASES / "truth.json").read_text())
+CASES = Path(__file__).parent.parent / "cases"
+TRAINING, CUDA = (json.loads((CASES / f / "truth.json").read_text()) for f in ("training", "cuda"))
 ON_GPU = {"use_cpu=True": "use_cpu=False", 'accelerator="cpu"': 'accelerator="gpu"'}
-# The cases are a few MiB in all. Workspaces of 64 MiB would turn their spikes into notes.
-SMALL_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "128"}
-LAUNCHER = """
-import sys, torch
-from memprof.cli import main
-torch.backends.cudnn.enabled = False  # its workspaces, likewise
-if device := sys.argv[1]:
-    torch.set_default_device(device)
-sys.exit(main(["run", *sys.argv[2:]]))
-"""
-
-
-def lacking(name):
-    needed = [module.partition(".")[0] for module in libraries_of(CASES / name)]
-    return [library for library in needed if importlib.util.find_spec(library) is None]
+NEED_REAL_VALUES = {"lightning_multilabel_tagger.py": "torchmetrics checks that labels are 0 or 1"}
 
 
 def moved(source):
@@ -39,53 +23,59 @@ def moved(source):
     changed = source
     for on_cpu, on_gpu in ON_GPU.items():
         changed = changed.replace(on_cpu, on_gpu)
-    return changed, "cuda" if changed == source else ""
-
-
-def run_case(name, folder):
-    source, default_device = moved((CASES / name).read_text())
-    (folder / name).write_text(source)
-    one_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    return subprocess.run(
-        [sys.executable, "-c", LAUNCHER, default_device, "-o", f"{name}.runs", name],
-        cwd=folder,
-        env={**os.environ, **SMALL_WORKSPACES, "CUDA_VISIBLE_DEVICES": one_card},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    return changed, "cuda" if changed == source else None
 
 
 @pytest.fixture(scope="module")
-def runs(request, tmp_path_factory):
-    """Most of a case's time is start-up, so several run at once."""
-    folder = tmp_path_factory.mktemp("cases")
-    chosen = [item for item in request.session.items if getattr(item, "obj", None) is test_case]
-    names = [item.callspec.params["name"] for item in chosen]
-    with ThreadPoolExecutor(min(6, os.cpu_count())) as pool:
-        yield folder, {n: pool.submit(run_case, n, folder) for n in names if not lacking(n)}
+def server(cuda_variables):
+    one_card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    with ForkServer({**cuda_variables, **one_card, "MEMPROF_NULL_GPUS": "1"}) as running:
+        yield running
 
 
-@pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("name", TRUTH)
-def test_case(runs, name):
-    if libraries := lacking(name):
-        pytest.skip(f"needs {', '.join(libraries)}")
-    folder, results = runs
-    done = results[name].result()
-    assert done.returncode == 0, done.stderr
-    assert "internal error" not in done.stderr
-
-    report = memprof.load(folder / f"{name}.runs").to_dict()
-
+def findings_of(server, script, folder, **options):
+    for library in libraries_of(script):
+        if importlib.util.find_spec(library.partition(".")[0]) is None:
+            pytest.skip(f"needs {library}")
+    status, output = server.run(script, folder, **options)
+    assert status == 0, output
+    report = memprof.load(folder).to_dict()
     assert [device["device"] for device in report["devices"]] == ["cuda:0"]
+    assert report["notices"] == []
+    return report["findings"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CUDA)
+def test_cuda_case(server, tmp_path, name):
+    findings = findings_of(server, CASES / "cuda" / name, tmp_path)
+
+    assert misses(name, CUDA[name], findings, also_scored={"host_leak", "fragmentation"}) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sorted(TRAINING, key=lambda n: libraries_of(CASES / "training" / n))
+)
+def test_training_case(server, cuda_variables, tmp_path, name):
+    if cuda_variables and name in NEED_REAL_VALUES:
+        pytest.skip(f"needs real values: {NEED_REAL_VALUES[name]}")
+    source, device = moved((CASES / "training" / name).read_text())
+    (tmp_path / name).write_text(source)
+    # The cases are a few MiB in all. Workspaces of 64 MiB would turn their spikes into notes.
+    before = (
+        f"import torch; torch.backends.cudnn.enabled = False; torch.set_default_device({device!r})"
+    )
+    findings = findings_of(
+        server, tmp_path / name, tmp_path, variables=SMALL_WORKSPACES, before=before
+    )
+
     # A spike's size was measured with the CPU's kernels, which save other activations.
-    assert misses(name, {**TRUTH[name], "spike_bytes": None}, report["findings"]) == []
+    assert misses(name, {**TRAINING[name], "spike_bytes": None}, findings) == []
 
 
-@pytest.mark.parametrize("name", TRUTH)
+@pytest.mark.parametrize("name", TRAINING)
 def test_no_case_is_left_on_the_cpu(name):
-    source, default_device = moved((CASES / name).read_text())
+    source, default_device = moved((CASES / "training" / name).read_text())
     assert bool(default_device) == ("Trainer(" not in source)
     assert '"cpu"' not in source

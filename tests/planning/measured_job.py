@@ -40,11 +40,16 @@ def train(case, folder):
         disable_tqdm=True,
         **{"report_to": [], **options, "optim": case["optimizer"]},
     )
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=case.get("attention")
-    )
+    # Filling a billion weights with random numbers takes a CPU most of a minute.
+    with torch.device("cpu" if options["use_cpu"] else "meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=case.get("attention")
+        )
     if precision == "bf16-true":
         model = model.to(torch.bfloat16)
+    if not options["use_cpu"]:
+        model.to_empty(device="cuda").tie_weights()
+        torch.cuda.empty_cache()
     if case.get("lora"):
         import peft
 
@@ -81,5 +86,6 @@ for name, case in json.loads(sys.argv[1]).items():
     peaks[name] = profiler.run.to_dict()["devices"][0]
     gc.collect()
     if torch.cuda.is_available():
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
 print("\n" + json.dumps(peaks))

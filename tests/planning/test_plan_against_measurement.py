@@ -57,14 +57,15 @@ def complete(cases, configs, folder, **sizes):
     }
 
 
-def measure(cases, folder):
+def measure(cases, folder, variables=None):
     if any("strategy" in case for case in cases.values()):
         import ranks
 
         finished = ranks.run_ranks([JOB, json.dumps(cases)], folder)[0]
     else:
         command = [sys.executable, JOB, json.dumps(cases)]
-        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        env = {**os.environ, **(variables or {})}
+        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=env)
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout.splitlines()[-1])
 
@@ -84,9 +85,8 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="module")
 def measured(small):
     folder, cases, _ = small
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        return measure({name: cases[name] for name in ONE_PROCESS}, folder)
+    cases = {name: cases[name] for name in ONE_PROCESS}
+    return measure(cases, folder, {"CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.parametrize("name", ONE_PROCESS)
@@ -104,22 +104,26 @@ def test_phase_peaks_are_within_5_percent_of_two_real_ranks(small, name):
     assert expected == pytest.approx(peaks(real), rel=0.05)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ON_A_GPU)
-def test_peaks_are_within_5_percent_of_a_real_gpu(tmp_path, name):
+@pytest.fixture(scope="module")
+def on_a_gpu(cuda_variables, tmp_path_factory):
+    """Measured and predicted, by name."""
     import torch
 
-    card = torch.cuda.get_device_properties(0)
-    if card.major < 8 or card.total_memory < 30 * 2**30:
-        pytest.skip("needs bf16 and 32 GB")
-    sizes = {"batch_size": 2, "eval_batch_size": 2, "seq_len": 1024}
-    cases = complete({name: ON_A_GPU[name]}, REAL_SIZE, tmp_path, **sizes)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        )
-        real = measure(cases, tmp_path)[name]
-    cases[name]["gpu"] = "H100" if card.major >= 9 else "A100-80GB"
-    predicted = predict(cases)[name]
+    gpu, folder = "A100-80GB", tmp_path_factory.mktemp("gpu")
+    if not cuda_variables:
+        card = torch.cuda.get_device_properties(0)
+        if card.major < 8 or card.total_memory < 30 * 2**30:
+            pytest.skip("needs bf16 and 32 GB")
+        gpu = "H100" if card.major >= 9 else gpu
+    cases = complete(ON_A_GPU, REAL_SIZE, folder, batch_size=2, eval_batch_size=2, seq_len=1024)
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    one_card = {"CUDA_VISIBLE_DEVICES": first, "MEMPROF_NULL_GPUS": "1"}
+    real = measure(cases, folder, {**cuda_variables, **one_card})
+    return real, predict({name: {**case, "gpu": gpu} for name, case in cases.items()})
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_peaks_are_within_5_percent_of_a_gpu(on_a_gpu, name):
+    real, predicted = (side[name] for side in on_a_gpu)
     assert peaks(predicted) == pytest.approx(peaks(real), rel=0.05)
     assert predicted["peak_reserved"] == pytest.approx(real["peak_reserved"], rel=0.10)

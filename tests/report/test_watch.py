@@ -25,7 +25,7 @@ model = torch.nn.Linear(256, 256)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 history = []
 with memprof.profile(output_dir=sys.argv[1]):
-    for _ in range(5000):
+    for _ in range(50_000):
         output = model(torch.ones(16, 256))
         output.mean().backward()
         optimizer.step()
@@ -68,7 +68,7 @@ class Terminal:
     def text(self):
         return re.sub(r"\x1b\[[?\d;]*[a-zA-Z]", "", self.raw.decode(errors="ignore"))
 
-    def expect(self, pattern, seconds=120):
+    def expect(self, pattern, seconds=600):
         deadline = time.monotonic() + seconds
         while not re.search(pattern, self.text):
             assert time.monotonic() < deadline, self.text[-2000:]

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 
 from memprof.allocator.blocks import round_up
+from memprof.allocator.settings import default_cublas_workspace
 from memprof.planning.cards import Card
 from memprof.planning.dry.ledger import Entry
 from memprof.planning.dry.mode import Call, DryRun
 from memprof.planning.dry.private import in_backward
-from memprof.units import KIB, MIB
 
-_WORKSPACE, _HOPPER_WORKSPACE = 2 * 4096 * KIB + 8 * 16 * KIB, 32 * MIB
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm")
 
 
@@ -22,7 +21,7 @@ def add_scratch(run: DryRun, card: Card) -> None:
             held = [run.ledger.take(size, f"scratch of {name}") for size in sizes(call)]
             # cuBLAS has a handle for each thread, and backward runs on a thread of its own.
             if name in (*_PRODUCTS, "gemm_4bit") and in_backward() not in workspaces:
-                size = _HOPPER_WORKSPACE if card.capability >= (9, 0) else _WORKSPACE
+                size = default_cublas_workspace(card.capability)
                 workspaces[in_backward()] = run.ledger.take(size, "cuBLAS workspace")
             del held
 

@@ -1,0 +1,1 @@
+"""Why an allocation failed, and what to change."""

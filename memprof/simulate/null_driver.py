@@ -1,0 +1,86 @@
+"""The environment that puts a new process on the null driver, whose source is in `csrc/`.
+
+The driver's device memory is untouched host address space, and its kernels do nothing. So torch
+allocates just what it would on a card, and the values in its tensors mean nothing.
+"""
+
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+from memprof.errors import InputError
+from memprof.oom.limits import TYPICAL_CONTEXT
+from memprof.planning.cards import Card
+
+MOST_GPUS = 16  # as in csrc/cards.h
+CUDA_RELEASE = "13"
+# The one library is found under each name that torch, Triton and pynvml look for.
+_LIBRARY_NAMES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
+
+
+def why_unavailable() -> str | None:
+    """What this machine lacks to run on the null driver, if anything."""
+    if sys.platform != "linux":
+        return "the null driver needs Linux"
+    if _cuda_release() != CUDA_RELEASE:
+        return f"the null driver needs torch's CUDA {CUDA_RELEASE} build"
+    if _library() is None:
+        return "the null driver was not built: install memprof where there is a C compiler"
+    return None
+
+
+def loader_variables(folder: Path) -> dict[str, str]:
+    """What makes a new process load the driver. It needs `folder` for as long as it runs."""
+    library = _library()
+    if (lack := why_unavailable()) or library is None:
+        raise InputError(lack)
+    folder = folder.absolute()
+    if re.search(r"[\s:;]", str(folder)):
+        raise InputError(f"the loader cannot use a path with a space, colon or semicolon: {folder}")
+    for name in _LIBRARY_NAMES:
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to(library)
+    return {
+        "LD_PRELOAD": _in_front("LD_PRELOAD", folder / _LIBRARY_NAMES[0]),
+        "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", folder),
+        "TRITON_LIBCUDA_PATH": str(folder),
+    }
+
+
+def card_variables(card: Card, gpus: int = 1, others: int = 0) -> dict[str, str]:
+    """What describes the cards. `others` is the bytes that other processes hold on each."""
+    if not 1 <= gpus <= MOST_GPUS:
+        raise InputError(f"the null driver has room for 1 to {MOST_GPUS} GPUs, not {gpus}")
+    major, minor = card.capability
+    values = {
+        "NAME": card.name,
+        "BYTES": card.capacity,
+        "CAPABILITY": 10 * major + minor,
+        "GPUS": gpus,
+        "CONTEXT": TYPICAL_CONTEXT,
+        "OTHERS": others,
+    }
+    variables = {f"MEMPROF_NULL_{name}": str(value) for name, value in values.items()}
+    # torch counts devices by this list too, and it may have been set for real cards.
+    return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
+
+
+def _library() -> Path | None:
+    spec = importlib.util.find_spec("memprof.simulate._null_driver")
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _cuda_release() -> str | None:
+    """From torch's version file: importing torch would bind it to the real driver."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    text = Path(spec.origin).with_name("version.py").read_text()
+    match = re.search(r"^cuda\b.*= *['\"](\d+)", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def _in_front(variable: str, path: Path) -> str:
+    return os.pathsep.join(filter(None, (str(path), os.environ.get(variable))))

@@ -1,0 +1,59 @@
+"""Turns the statistics of one of torch's caching allocators into readings."""
+
+from memprof.recording.schema import UNKNOWN
+from memprof.sources.shared_peaks import Stats
+from memprof.sources.source import Reading
+
+
+def stat(stats: Stats, name: str, metric: str) -> int:
+    try:
+        return stats[name]["all"][metric]
+    except KeyError:
+        return UNKNOWN
+
+
+class _Total:
+    """A count that only rises, although the user's `reset_accumulated_memory_stats` zeroes it."""
+
+    def __init__(self) -> None:
+        self._total = self._last = 0
+
+    def update(self, count: int, is_cut: bool, skips: bool = False) -> int:
+        """Only cuts are remembered: reads also come from autograd's threads, out of order."""
+        rise = 0 if skips else count - self._last if count >= self._last else count
+        total = self._total + rise
+        if is_cut:
+            self._total, self._last = total, count
+        return total
+
+
+class Counters:
+    """One device's readings, and the last one taken."""
+
+    def __init__(self) -> None:
+        self.last = Reading(*[UNKNOWN] * 6, 0, 0)
+        self._allocations, self._retries = _Total(), _Total()
+
+    def reading(
+        self, stats: Stats, is_cut: bool, sees_peaks: bool, skips_retries: bool = False
+    ) -> Reading:
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        now, requested = allocated["current"], stat(stats, "requested_bytes", "current")
+        blocks = stat(stats, "allocation", "current")
+        if requested <= 0 < now:  # some allocators, such as cudaMallocAsync, leave these at 0
+            requested, blocks = now, blocks or UNKNOWN
+        else:
+            # A block that was freed after `record_stream` is still active, and still requested,
+            # until that stream has caught up.
+            requested = max(requested - max(stat(stats, "active_bytes", "current") - now, 0), 0)
+        self.last = Reading(
+            now,
+            reserved["current"],
+            requested,
+            allocated["peak"] if sees_peaks else UNKNOWN,
+            reserved["peak"] if sees_peaks else UNKNOWN,
+            blocks,
+            self._allocations.update(max(stat(stats, "allocation", "allocated"), 0), is_cut),
+            self._retries.update(stats.get("num_alloc_retries", 0), is_cut, skips_retries),
+        )
+        return self.last

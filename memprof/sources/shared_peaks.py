@@ -1,0 +1,112 @@
+"""Lets memprof and the user each reset a device's peak without disturbing the other.
+
+A device has one peak for the whole process. Whoever resets it, the value so far is carried for
+the other. A peak cannot be raised again, so the user's carry, and with it this patch, outlives
+the profiler until the user's next reset.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from memprof.patching import Patches
+
+Stats = dict[str, Any]
+Peaks = dict[Any, Any]  # nested as the statistics are, with a number for each counter
+
+
+def _carry(peaks: Peaks, stats: Stats) -> None:
+    for name, value in stats.items():
+        if type(value) is dict:
+            peak = value.get("peak")
+            if peak is None:
+                _carry(peaks.setdefault(name, {}), value)
+            elif peak > peaks.get(name, 0):
+                peaks[name] = peak
+
+
+def _raise_to(peaks: Peaks | None, stats: Stats) -> Stats:
+    for name, carried in (peaks or {}).items():
+        if name in stats:
+            if type(carried) is dict:
+                _raise_to(carried, stats[name])
+            elif carried > stats[name]["peak"]:
+                stats[name]["peak"] = carried
+    return stats
+
+
+class SharedPeaks:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._patches = Patches()
+        self._profiling = False
+        self._users: dict[int, Peaks] = {}
+        self._ours: dict[int, Peaks] = {}
+        self._real: tuple[Callable[[int], Stats], Callable[[int], None]] | None = None
+
+    def open(self, pairs: list[tuple[Any, str, str]]) -> bool:
+        """Patch each (owner, stats, reset). With none, nothing may be reset, and this is False."""
+        if self._real is None:
+            if not pairs:
+                return False
+            owner, stats, reset = pairs[0]
+            self._real = getattr(owner, stats), getattr(owner, reset)
+            for owner, stats, reset in pairs:
+                self._patches.wrap(owner, stats, self._users_stats)
+                self._patches.wrap(owner, reset, self._users_reset)
+        self._profiling = True
+        return True
+
+    def close(self) -> None:
+        self._profiling = False
+        self._ours.clear()
+        self._undo_if_idle()
+
+    def read(self, device: int) -> Stats:
+        assert self._real is not None
+        with self._lock:
+            return _raise_to(self._ours.get(device), self._real[0](device))
+
+    def cut(self, device: int) -> Stats:
+        assert self._real is not None
+        read, reset = self._real
+        with self._lock:
+            stats = read(device)
+            reset(device)
+            _carry(self._users.setdefault(device, {}), stats)
+            return _raise_to(self._ours.pop(device, None), stats)
+
+    def _users_stats(self, real: Callable[[int], Stats]) -> Callable[[int], Stats]:
+        installed = self._real
+
+        def stats(device: int) -> Stats:
+            if self._real is not installed:  # undone, but left in the chain of a later patch
+                return real(device)
+            with self._lock:
+                return _raise_to(self._users.get(device), real(device))
+
+        return stats
+
+    def _users_reset(self, real: Callable[[int], None]) -> Callable[[int], None]:
+        installed = self._real
+
+        def reset(device: int) -> None:
+            if installed is None or self._real is not installed:
+                real(device)
+                return
+            with self._lock:
+                if self._profiling:
+                    _carry(self._ours.setdefault(device, {}), installed[0](device))
+                real(device)
+                self._users.pop(device, None)
+                self._undo_if_idle()
+
+        return reset
+
+    def _undo_if_idle(self) -> None:
+        if not self._profiling and not self._users:
+            self._patches.undo()
+            self._real = None
+
+
+PEAKS = SharedPeaks()
