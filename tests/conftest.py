@@ -15,8 +15,17 @@ pytest_plugins = ["null_gpu.plugin"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # No verdict may hang on the machine's speed, here or in a subprocess.
 os.environ["MEMPROF_NO_TIME_LIMITS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/quick_exit")])
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no core is left waiting for one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 def pytest_runtest_setup(item):

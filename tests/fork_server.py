@@ -3,6 +3,7 @@
 The server imports the libraries once and forks for each script. It never initializes CUDA.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -55,7 +56,10 @@ def run_in_child(script, folder, variables, before):
     os.chdir(folder)
     os.environ.update(variables)
     exec(before, {})
-    sys.exit(main(["run", "-o", folder, script]))
+    status = main(["run", "-o", folder, script])
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)  # tearing down the libraries takes longer than most scripts
 
 
 def serve():
@@ -64,12 +68,15 @@ def serve():
 
     for module in ("torch._dynamo", "memprof.capture.recorder"):  # every optimizer loads the first
         importlib.import_module(module)
+    gc.collect()
     while line := sys.stdin.readline().strip():
         request = json.loads(line)
+        loaded = len(sys.modules)
         for module in libraries_of(request[0]):
             importlib.import_module(module)
-        accept_eval_strategy()
-        gc.collect()
+        if len(sys.modules) > loaded:
+            accept_eval_strategy()
+            gc.collect()
         if not (child := os.fork()):
             run_in_child(*request)
         print("status", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

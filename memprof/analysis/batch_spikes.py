@@ -77,7 +77,7 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
 
 
 def _lasting_floor(floor: Ints) -> Ints:
-    """What each step found, or left for good, so that a leak or garbage is not taken for a spike."""
+    """What each step found, or left for good. A leak or waiting garbage is then no spike."""
     padded = np.pad(floor, (1, 2), mode="edge")
     return np.maximum(padded[:-3], np.minimum(floor, np.minimum(padded[2:-1], padded[3:])))
 

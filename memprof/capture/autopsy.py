@@ -121,7 +121,7 @@ class Autopsy:
         ):
             known.update(allocated=now.allocated, reserved=now.reserved)
         if pools := source.devices.graphs.unallocated[source.index]:  # in use, and no cache
-            known["allocated"] = known.get("allocated", figures.allocated) + pools
+            known["allocated"] = known.get("allocated", figures.allocated or 0) + pools
         if driver is not None:
             self._recorder.record(driver)
             if figures.free is None:

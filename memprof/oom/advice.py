@@ -186,8 +186,8 @@ def _not_taken(remedies: tuple[Remedy, ...], facts: OomFacts) -> tuple[Remedy, .
 def _by_cause(facts: OomFacts) -> Advice:
     if facts.cause in ("fragmentation", "other_process"):
         advice = _for_fragmentation(facts) if facts.cause == "fragmentation" else _FOR_A_NEIGHBOUR
-        because = "these tensors fit on the device"
-        return replace(advice, smaller_batch="is not needed", because=because)
+        fit = "these tensors fit on the device"
+        return replace(advice, smaller_batch="is not needed", because=fit)
     if facts.cause == "host_oom" and not facts.trains_on_host:
         remedies = (*_ON_A_FULL_HOST.get(facts.phase, _ON_ANY_FULL_HOST), _MORE_RAM)
         because = _WHY_NO_BATCH_HELPS.get(facts.phase)

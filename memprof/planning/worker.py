@@ -91,6 +91,7 @@ def plan_script(request: Request, send: Send) -> NoReturn:
 
 def plan_model(request: Request, send: Send) -> Answer:
     send("progress", "reading the model's config")
+    gc.disable()  # until the libraries are in: collections would take a quarter of that time
     from memprof.planning.dry.model import Model
     from memprof.planning.dry.training import dry_run
 
@@ -165,4 +166,5 @@ def _import_for(settings: Settings) -> str | None:
         except Exception as error:
             return f"{name} cannot be imported ({' '.join(str(error).split())[:200]}): reinstall it"
     gc.freeze()  # collections in the copy then neither scan nor copy these pages
+    gc.enable()
     return None

@@ -31,7 +31,7 @@ class Counters:
     """One device's readings, and the last one taken."""
 
     def __init__(self) -> None:
-        self.last = Reading(*[UNKNOWN] * 6, 0, 0)
+        self.last = Reading._make([UNKNOWN] * 6 + [0, 0])
         self._allocations, self._retries = _Total(), _Total()
 
     def reading(

@@ -221,7 +221,9 @@ class CudaSource:
 
     def _segments(self) -> list[dict[str, Any]] | None:
         snapshot = self.devices.snapshot()
-        return snapshot and [s for s in snapshot["segments"] if s["device"] == self.index]
+        if snapshot is None:
+            return None
+        return [s for s in snapshot["segments"] if s["device"] == self.index]
 
     def _take(self, stats: Stats, is_cut: bool, skips_retries: bool = False) -> Reading:
         before, self._stats = self._counters.last.blocks, stats

@@ -1,5 +1,6 @@
 """Memory that only a GPU run has, or that it hides: each kind gets its name, line and phase."""
 
+import ctypes
 import pickle
 
 import numpy as np
@@ -40,6 +41,7 @@ def from_numpy():
 
 @pytest.mark.parametrize("make", [copied, pinned, shared, from_numpy])
 def test_host_tensors_that_pile_up_are_a_host_leak_with_a_holder(card, tmp_path, make):
+    ctypes.CDLL(None).malloc_trim(0)  # or NumPy would reuse what other tests freed
     kept = []
     prof = profiled(tmp_path, Job(), lambda step: kept.append(make()))
 

@@ -1,4 +1,4 @@
-"""Only the program's own threads may wait for the allocator, and only one of them counts garbage."""
+"""Only the program's own threads may wait for the allocator, and only one counts garbage."""
 
 import gc
 import json
