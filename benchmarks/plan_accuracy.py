@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import memprof
-from memprof.units import GIB, MIB, format_size
+from memprof.common.units import GIB, MIB, format_size
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 WORKLOADS = TESTS / "cases" / "workloads"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from memprof.units import GIB, format_size
+from memprof.common.units import GIB, format_size
 
 LLAMA_7B = Path(__file__).resolve().parent.parent / "tests" / "cases" / "models" / "llama-7b"
 TO_70B = {

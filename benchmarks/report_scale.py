@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from memprof.common.units import GIB, KIB, MIB, format_size
 from memprof.recording import schema
 from memprof.recording.codec import encode_event, encode_header, encode_row, encode_slot
-from memprof.units import GIB, KIB, MIB, format_size
 
 RUNS = [(1, 100_000), (1, 1_000_000), (8, 10_000), (64, 10_000)]  # (ranks, steps)
 MOST_SECONDS, MOST_MEMORY, LARGEST_PAGE = 20, GIB, 2 * MIB

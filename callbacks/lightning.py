@@ -12,10 +12,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from memprof import profiler
 from memprof.callbacks.session import Session, attach_on_init
-from memprof.patching import Patches
+from memprof.common.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
+from memprof.runtime import profiler
 
 Method = Callable[..., Any]
 

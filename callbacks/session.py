@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from memprof import profiler
-from memprof.capture.guard import Guard
-from memprof.messages import warn
-from memprof.patching import Patches
-from memprof.units import MIB
+from memprof.capture.core.error_boundary import Guard
+from memprof.common.messages import warn
+from memprof.common.patching import Patches
+from memprof.common.units import MIB
+from memprof.runtime import profiler
 
 if TYPE_CHECKING:
     from memprof.capture.recorder import Recorder
@@ -150,7 +150,7 @@ class Session:
 
     def _collect_running_evaluation(self, recorder: "Recorder") -> None:
         """Trainer logs an evaluation's metrics from inside it, and the peak belongs with them."""
-        from memprof.capture.meter import PEAK
+        from memprof.capture.core.meter import PEAK
 
         passes = recorder.machine.passes
         if passes is not None and passes.entry and passes.batches:

@@ -14,13 +14,13 @@ except ModuleNotFoundError as error:
     hint = "MemProfCallback is for Hugging Face's Trainer: pip install transformers accelerate"
     raise ModuleNotFoundError(hint, name=error.name) from None
 
-from memprof import profiler
 from memprof.callbacks.forecast import Forecaster
 from memprof.callbacks.session import Session, attach_on_init
 from memprof.callbacks.trainer_settings import settings_of
 from memprof.callbacks.trainer_subclass import adopt
-from memprof.patching import Patches
+from memprof.common.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
+from memprof.runtime import profiler
 
 
 class UnknownError(Exception):

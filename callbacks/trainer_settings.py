@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from memprof.capture.measures import checkpoints
+from memprof.capture.failures.measures import checkpoints
 
 _ARGUMENTS = (
     "per_device_train_batch_size",

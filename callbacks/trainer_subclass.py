@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from memprof import profiler
 from memprof.callbacks.trainer_logs import peaks_added
+from memprof.runtime import profiler
 
 if TYPE_CHECKING:
     from memprof.callbacks.trainer import MemProfCallback

@@ -16,17 +16,17 @@ __all__ = ["MemProfCallback", "MemProfLightningCallback", "load", "plan", "profi
 _HOMES = {
     "MemProfCallback": "memprof.callbacks.trainer",
     "MemProfLightningCallback": "memprof.callbacks.lightning",
-    "load": "memprof._run",
-    "plan": "memprof.planning",
-    "profile": "memprof._profile",
+    "load": "memprof.api.run",
+    "plan": "memprof.api.plan",
+    "profile": "memprof.api.profile",
 }
 
 if TYPE_CHECKING:
-    from memprof._profile import profile
-    from memprof._run import load
+    from memprof.api.plan import plan
+    from memprof.api.profile import profile
+    from memprof.api.run import load
     from memprof.callbacks.lightning import MemProfLightningCallback
     from memprof.callbacks.trainer import MemProfCallback
-    from memprof.planning import plan
 
 
 def __getattr__(name: str) -> Any:

@@ -65,7 +65,7 @@ def cli(tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """Skips the subprocess that writes report.html, for tests that read only the recording."""
-    monkeypatch.setattr("memprof.profiler.Profiler._write_report", lambda self: None)
+    monkeypatch.setattr("memprof.runtime.profiler.Profiler._write_report", lambda self: None)
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def own_environment():
 @pytest.fixture(autouse=True)
 def leaves_no_trace():
     yield
-    profiler = sys.modules.get("memprof.profiler")
+    profiler = sys.modules.get("memprof.runtime.profiler")
     if profiler is None:
         return
     left_running = profiler._active

@@ -48,7 +48,7 @@ class ForkServer(subprocess.Popen):
 
 def run_in_child(script, folder, variables, before):
     from memprof.cli import main
-    from memprof.profiler import Profiler
+    from memprof.runtime.profiler import Profiler
 
     Profiler._write_report = lambda self: None
     os.dup2(os.open(Path(folder, "log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 # Without the report's subprocess, which takes most of the time and is tested elsewhere.
 QUIET_MEMPROF = """
 import sys
-from memprof import cli, profiler
+from memprof import cli
+from memprof.runtime import profiler
 profiler.Profiler._write_report = lambda self: None
 sys.exit(cli.main())
 """
@@ -140,7 +141,7 @@ if sys.argv[1:]:
 
 
 def test_the_gate(python, tmp_path):
-    from memprof.cli.gate import Gate
+    from memprof.api.gate import Gate
 
     (tmp_path / "train.py").write_text(LEAKS_ON_A_THREAD)
     gate = ["--fail-on", "leak,oom", "--max-memory", "1MiB"]

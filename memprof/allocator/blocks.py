@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memprof.units import MIB
+from memprof.common.units import MIB
 
 MIN_BLOCK = 512
 SMALL_LIMIT = MIB  # requests up to this size have a pool of their own

@@ -2,7 +2,7 @@
 
 import os
 
-from memprof.units import KIB, MIB
+from memprof.common.units import KIB, MIB
 
 
 def configured() -> str:

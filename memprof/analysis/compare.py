@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.endings import FAILURES
 from memprof.analysis.finding import Finding, as_json, identity
 from memprof.analysis.summary import PhaseSummary
-from memprof.analysis.verdict import Analysis
-from memprof.units import count_of
+from memprof.common.units import count_of
 
 FIGURES = ("peak_allocated", "peak_reserved", "end_allocated")
 NOISE = 0.01  # block reuse moves a GPU's figures a little between identical runs

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from memprof.capture.guard import Guard
-from memprof.capture.phases import PhaseMachine
-from memprof.patching import Patches
-from memprof.torch_private import never_compiled
+from memprof.capture.core.error_boundary import Guard
+from memprof.capture.phases.machine import PhaseMachine
+from memprof.common.patching import Patches
+from memprof.sources.torch_private import never_compiled
 
 Call = Callable[..., None]
 

@@ -18,13 +18,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from memprof import torch_private
+from memprof.capture.breakdown.module_memory import Sampler
+from memprof.capture.core.error_boundary import Guard
 from memprof.capture.graph_replays import GraphReplays
-from memprof.capture.guard import Guard
-from memprof.capture.phases import PhaseMachine
-from memprof.capture.sampling import Sampler
-from memprof.patching import Patches
-from memprof.torch_private import never_compiled
+from memprof.capture.phases.machine import PhaseMachine
+from memprof.common.patching import Patches
+from memprof.sources import torch_private
+from memprof.sources.torch_private import never_compiled
 
 
 class Hooks:

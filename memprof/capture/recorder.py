@@ -4,24 +4,24 @@ import threading
 import time
 from collections.abc import Callable
 
-from memprof import torch_private
-from memprof.capture.batches import BatchWatch
-from memprof.capture.composition import Composer
-from memprof.capture.evaluations import EvaluationLog
-from memprof.capture.garbage import GarbageWatch
-from memprof.capture.guard import Guard
+from memprof.capture.breakdown.batches import BatchWatch
+from memprof.capture.breakdown.composition import Composer
+from memprof.capture.breakdown.evaluations import EvaluationLog
+from memprof.capture.breakdown.module_memory import Sampler
+from memprof.capture.core.error_boundary import Guard
+from memprof.capture.core.event_log import Journal
+from memprof.capture.core.meter import PEAK, Meter, Stretch, highest_by_device
+from memprof.capture.core.models import Models
+from memprof.capture.core.monitor import Monitor
+from memprof.capture.core.rows import RowWriter
+from memprof.capture.holders.garbage import GarbageWatch
+from memprof.capture.holders.leak_scanner import Investigator
+from memprof.capture.holders.overhead import OverheadLog
 from memprof.capture.hooks import Hooks
-from memprof.capture.investigator import Investigator
-from memprof.capture.journal import Journal
-from memprof.capture.meter import PEAK, Meter, Stretch, highest_by_device
-from memprof.capture.models import Models
-from memprof.capture.monitor import Monitor
-from memprof.capture.overhead import OverheadLog
-from memprof.capture.passes import Passes
-from memprof.capture.phases import Inputs, PhaseMachine, Totals
-from memprof.capture.rows import RowWriter
-from memprof.capture.sampling import Sampler
+from memprof.capture.phases.machine import Inputs, PhaseMachine, Totals
+from memprof.capture.phases.model_calls import Passes
 from memprof.recording import schema
+from memprof.sources import torch_private
 from memprof.sources.host import Host
 
 SAMPLED_STEPS = 2  # the first has no optimizer state yet

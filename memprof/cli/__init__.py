@@ -9,7 +9,7 @@ import os
 import sys
 
 from memprof import __version__
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 COMMANDS = {
     "demo": "profile a small built-in run that has a real leak and a real eval spike",

@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memprof._run import read_run
     from memprof.analysis.compare import compare
+    from memprof.api.run import read_run
 
     comparison = compare(read_run(args.before), read_run(args.after))
     if args.json:

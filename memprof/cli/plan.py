@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 EXAMPLE = (
     "memprof plan openai-community/gpt2 --gpu T4 --batch-size 16 --precision fp16-mixed\n"

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 if TYPE_CHECKING:
-    from memprof.analysis.verdict import Analysis
+    from memprof.analysis.analyze import Analysis
 
 EXAMPLE = "memprof report memprof-runs --html bug-report.html"
 
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memprof._run import read_run
+    from memprof.api.run import read_run
     from memprof.report.files import write_atomically
 
     analysis = read_run(args.path)

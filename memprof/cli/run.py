@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 EXAMPLE = "memprof run --fail-on leak,eval_spike train.py --epochs 3"
 GATE_TRIPPED = 3
@@ -35,8 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memprof import launch
-    from memprof.cli.gate import Gate
+    from memprof.api.gate import Gate
+    from memprof.common.run_script import Program
+    from memprof.launch.run import run_profiled
 
     gate = Gate.parse(args.fail_on, args.max_memory)
     words = (args.module or []) + args.program
@@ -48,8 +49,8 @@ def execute(args: argparse.Namespace) -> int:
     local_rank = args.local_rank if args.local_rank is not None else args.launcher_rank
     if local_rank is not None:
         arguments.insert(0, f"--local_rank={local_rank}")
-    program = launch.Program(target, arguments, is_module=args.module is not None)
-    outcome = launch.run_profiled(program, args.folder)
+    program = Program(target, arguments, is_module=args.module is not None)
+    outcome = run_profiled(program, args.folder)
     if outcome.status == 0:
         reasons = [reason for run in outcome.recordings for reason in gate.reasons_to_fail(run)]
         for reason in reasons:

@@ -9,7 +9,7 @@ from typing import Literal
 from memprof.explain.activity import activity_after, shows_progress
 from memprof.explain.frames import Frame, Traceback
 from memprof.explain.lines import Line
-from memprof.oom_message import Message, parse_message
+from memprof.oom.message import Message, parse_message
 
 Kind = Literal[
     "memory",  # an allocation failed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from memprof.recording.schema import Site
-from memprof.sites import INSTALLED, choose_site, outside_torch
+from memprof.recording.sites import INSTALLED, choose_site, outside_torch
 
 DEEPEST = 400
 

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memprof.analysis.finding import Finding
-from memprof.analysis.oom_words import cause_row, fix_text
-from memprof.explain.blame import Blame, assign_blame
+from memprof.common.units import count_of, name_ranks
 from memprof.explain.events import Event, read_events
 from memprof.explain.excerpt import excerpts
+from memprof.explain.first_failure import Blame, assign_blame
 from memprof.explain.frames import site_of
 from memprof.explain.lines import clean_lines
 from memprof.explain.model import Model
+from memprof.explain.oom_finding import allocation_finding, during, with_details
 from memprof.explain.phases import phase_of
 from memprof.explain.settings import Settings, read_settings
 from memprof.explain.state import host_rows
 from memprof.explain.tensors import Request
-from memprof.explain.wording import allocation_finding, during, with_details
 from memprof.oom.advice import OomFacts, advise
-from memprof.oom_message import Figures
+from memprof.oom.message import Figures
+from memprof.oom.text import cause_row, fix_text
 from memprof.recording.redact import redact_text
-from memprof.units import count_of, name_ranks
 
 _LOST_RANK = re.compile(r"(?:ncclUniqueId\s*from\s*\[|crash\s*on\s*rank\s*)(\d{1,6})")
 _IN_DISGUISE = re.compile(

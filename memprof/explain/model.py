@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 LARGEST_CONFIG = 16 * 2**20
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(?:/[\w-][\w.-]*)?")

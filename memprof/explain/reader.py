@@ -5,11 +5,11 @@ import os
 import sys
 from typing import BinaryIO
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.explain.input_file import byte_chunks, utf8_chunks
 from memprof.explain.log import LogExplanation, explain_log
 from memprof.explain.model import Model
 from memprof.explain.snapshot import SnapshotExplanation, explain_snapshot, refuse_if_too_large
-from memprof.explain.source import byte_chunks, utf8_chunks
 from memprof.explain.unpickle import is_pickle
 from memprof.recording.schema import MAGIC
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from memprof.allocator.snapshots import read_segments
 from memprof.analysis.finding import Finding, in_order
-from memprof.analysis.oom_words import fix_text
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.common.units import GIB, format_size
 from memprof.explain.frames import site_of
 from memprof.explain.model import Model
+from memprof.explain.oom_finding import allocation_finding, with_details
 from memprof.explain.phases import phase_of
 from memprof.explain.replay import Failure, History, replay
 from memprof.explain.settings import Settings
@@ -23,11 +24,10 @@ from memprof.explain.snapshot_format import (
 )
 from memprof.explain.tensors import Request
 from memprof.explain.unpickle import load_plain
-from memprof.explain.wording import allocation_finding, with_details
 from memprof.oom.advice import OomFacts, advise
-from memprof.oom_message import Figures, Message
+from memprof.oom.message import Figures, Message
+from memprof.oom.text import fix_text
 from memprof.recording.schema import Site
-from memprof.units import GIB, format_size
 
 LARGEST_SNAPSHOT = GIB
 MOST_HOLDERS = 8

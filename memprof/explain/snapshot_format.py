@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.explain.frames import DEEPEST, Frame
 
 MOST_DEVICES = 1024

@@ -1,9 +1,9 @@
 """What a model's training state takes, by arithmetic: the part that no batch size changes."""
 
+from memprof.common.units import format_count, format_size
 from memprof.explain.model import Model
 from memprof.explain.settings import Settings
 from memprof.oom.optimizer_state import FP32, TrainingState, gpu_counts
-from memprof.units import format_count, format_size
 
 Row = tuple[str, str]
 

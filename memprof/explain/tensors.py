@@ -10,7 +10,7 @@ from memprof.allocator.blocks import LARGE_SEGMENT
 from memprof.explain.frames import Frame
 from memprof.explain.model import Model, Tower
 from memprof.explain.settings import Settings
-from memprof.oom_message import Message
+from memprof.oom.message import Message
 
 SHOWN = 4
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 3, 5, 6, 10, 12, 20, 24, 48, 96)

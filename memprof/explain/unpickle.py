@@ -9,7 +9,7 @@ import pickle
 import re
 from typing import Any, NoReturn
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 _INTEGER = rb"(?:K.|M..|J.{4}|\x8a(?:%s))" % b"|".join(
     re.escape(bytes([size])) + b".{%d}" % size for size in range(10)

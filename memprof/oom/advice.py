@@ -6,9 +6,9 @@ The result is fields. `memprof.oom.text` turns them into sentences.
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from memprof.analysis.oom_cause import is_capped
-from memprof.oom_message import Figures
-from memprof.units import format_size
+from memprof.common.units import format_size
+from memprof.oom.cause import is_capped
+from memprof.oom.message import Figures
 
 # What a run may already be doing about memory. Recordings store these names.
 SHARDED_WEIGHTS = "sharded_weights"  # FSDP or ZeRO-3, which shard everything else too

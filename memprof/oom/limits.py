@@ -1,6 +1,6 @@
 """How full is too full, and what a process holds on a GPU outside PyTorch's allocator."""
 
-from memprof.units import GIB, MIB
+from memprof.common.units import GIB, MIB
 
 TYPICAL_CONTEXT = 512 * MIB  # CUDA's context and its libraries: what plans count on
 LARGEST_CONTEXT = 3 * GIB // 2  # beyond this, memory outside the allocator is someone else's

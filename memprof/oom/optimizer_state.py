@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from memprof.common.units import format_size
 from memprof.oom.advice import FUSED_OPTIMIZER, LORA, OPTIMIZER_8BIT
 from memprof.oom.limits import fit_verdict
-from memprof.units import format_size
 
 FP32 = 4
 _MOMENTS = 2  # Adam's, each as wide as the weight, or of one byte in an 8-bit optimizer

@@ -4,9 +4,9 @@ import difflib
 import re
 from dataclasses import dataclass
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.common.units import GIB, format_size, parse_size
 from memprof.oom.limits import TYPICAL_CONTEXT
-from memprof.units import GIB, format_size, parse_size
 
 AMPERE = (8, 0)
 

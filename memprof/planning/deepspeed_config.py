@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 
 if TYPE_CHECKING:
     from memprof.planning.settings import Settings

@@ -6,7 +6,8 @@ import os
 import re
 from typing import Any
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.common.units import parse_size
 from memprof.planning import deepspeed_config
 from memprof.planning.cards import Card, find_card
 from memprof.planning.settings import (
@@ -19,7 +20,6 @@ from memprof.planning.settings import (
     Settings,
     flag,
 )
-from memprof.units import parse_size
 
 _CHOICES = {
     "precision": PRECISIONS,

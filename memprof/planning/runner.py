@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.planning.answer import Answer
 from memprof.planning.settings import Request
 

@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.planning.answer import Answer, Outcome
 from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
+from memprof.planning.search import Search, add_allocator_option
 from memprof.planning.settings import Request, Settings
 from memprof.planning.trace import Trace
-from memprof.planning.ways_out import Search, add_allocator_option
 
 AT_ONCE = 2
 ALONE_FROM = 20e9  # parameters: two dry runs of a larger model can pass 2 GiB of RAM
@@ -72,7 +72,7 @@ def explain_failure(error: BaseException) -> str:
 
 
 def plan_script(request: Request, send: Send) -> NoReturn:
-    from memprof.planning.dry.script import dry_run
+    from memprof.planning.dry.script.run import dry_run
 
     def deliver(trace: Trace, subject: str) -> NoReturn:
         answer = Answer(Outcome.of(request, request.settings, trace), subject)
@@ -92,8 +92,8 @@ def plan_script(request: Request, send: Send) -> NoReturn:
 def plan_model(request: Request, send: Send) -> Answer:
     send("progress", "reading the model's config")
     gc.disable()  # until the libraries are in: collections would take a quarter of that time
-    from memprof.planning.dry.model import Model
-    from memprof.planning.dry.training import dry_run
+    from memprof.planning.dry.model.build import Model
+    from memprof.planning.dry.model.training import dry_run
 
     model = Model(request)
     settings = model.with_defaults(request.settings)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import BinaryIO
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.recording.codec import decode
 from memprof.recording.model import Recording
 from memprof.recording.parser import Parser

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.recording.codec import decode
 from memprof.recording.schema import SUFFIX, Header, Identity
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from memprof.budget import time_limit
+from memprof.common.budget import time_limit
 from memprof.recording.codec import encode_header, encode_slot, encode_slot_start
 from memprof.recording.schema import SUFFIX, Header, Slot
 

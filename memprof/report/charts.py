@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from memprof.analysis.finding_text import printable
 from memprof.analysis.summary import PhaseSummary
+from memprof.common.units import format_size, unit_for
 from memprof.recording.model import DeviceSeries, Ints
 from memprof.report.figures import in_step_order
-from memprof.report.text import printable
 from memprof.report.timeline import evaluation_peaks, highest_by_step, thin
-from memprof.units import format_size, unit_for
 
 # The light theme. On the page each becomes the CSS variable of its name, so they must all differ.
 COLOURS = {

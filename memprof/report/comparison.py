@@ -6,14 +6,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.compare import Comparison, PhaseChange
 from memprof.analysis.finding import Finding
-from memprof.analysis.verdict import Analysis
+from memprof.analysis.finding_text import printable
+from memprof.common.units import count_of, format_size
 from memprof.report import outcome
 from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
 from memprof.report.figures import PHASE_COLUMNS, in_step_order
-from memprof.report.text import printable
-from memprof.units import count_of, format_size
 
 
 def print_comparison(comparison: Comparison, names: tuple[str, str], file: TextIO) -> None:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memprof.analysis.finding import Finding
-from memprof.report.text import finding_rows, label_width, printable
+from memprof.analysis.finding_text import finding_rows, label_width, printable
 
 _PASTED = ("what fits", "snapshot")  # a command, and a path
 PIPED_WIDTH = 100

@@ -8,18 +8,18 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.endings import last_phase, last_seen
+from memprof.analysis.finding_text import printable
 from memprof.analysis.summary import DeviceSummary
-from memprof.analysis.verdict import Analysis
+from memprof.common.units import count_of, format_duration, format_size, share_of
 from memprof.oom.limits import NEAR_USABLE
 from memprof.recording.model import Ints, Recording
 from memprof.report import outcome
 from memprof.report.console import STYLES, finding_block, finding_line, plain
 from memprof.report.figures import height_of
 from memprof.report.ranks import main_phases
-from memprof.report.text import printable
 from memprof.report.timeline import thin
-from memprof.units import count_of, format_duration, format_size, share_of
 
 TREND_STEPS = 200
 TREND_WIDTH = 8

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.finding import Finding
 from memprof.analysis.summary import DeviceSummary
-from memprof.analysis.verdict import Analysis
 from memprof.recording.model import Ints
 from memprof.report import outcome
 from memprof.report.timeline import entry_heights, highest_by_step, row_of_step

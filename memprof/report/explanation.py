@@ -4,12 +4,12 @@ from typing import TextIO
 
 from rich.console import Console
 
+from memprof.analysis.finding_text import site_place
+from memprof.common.units import count_of, format_size, name_ranks
 from memprof.explain.log import LogExplanation
 from memprof.explain.reader import Explanation
 from memprof.explain.snapshot import Holder, SnapshotDevice
 from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
-from memprof.report.text import site_place
-from memprof.units import count_of, format_size, name_ranks
 
 
 def print_explanation(explanation: Explanation, file: TextIO) -> None:

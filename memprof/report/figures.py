@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from memprof.analysis.summary import DriverView, PhaseSummary
+from memprof.common.units import format_size
 from memprof.recording.schema import PHASES, Composition, ModuleUse, Overhead
-from memprof.units import format_size
 
 PHASE_COLUMNS = {
     "peak_allocated": "peak allocated",

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.recording.schema import SUFFIX
 
 REPORT_NAME = "report.html"

@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from memprof.analysis.verdict import Analysis, analyze
-from memprof.errors import InputError
+from memprof.analysis.analyze import Analysis, analyze
+from memprof.common.errors import InputError
+from memprof.recording.follow import Follower
 from memprof.report.files import REPORT_NAME, write_atomically
-from memprof.report.follow import Follower
 
 PEER_WAIT_SECONDS = 3.0
 LOCK_WAIT_SECONDS = 30.0

@@ -8,9 +8,9 @@ import jinja2
 from markupsafe import Markup
 
 from memprof import __version__
+from memprof.analysis.finding_text import printable
+from memprof.common.units import count_of, format_size
 from memprof.report import figures
-from memprof.report.text import printable
-from memprof.units import count_of, format_size
 
 
 def render(template: str, **values: Any) -> str:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.endings import FAILURES, last_phase, last_seen
 from memprof.analysis.finding import SEVERITIES, Finding
 from memprof.analysis.summary import DeviceSummary
-from memprof.analysis.verdict import Analysis
+from memprof.common.units import count_of, format_size, name_ranks, share_of
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample
-from memprof.units import count_of, format_size, name_ranks, share_of
 
 Tone = Literal["good", "neutral", "warning", "error"]
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from memprof.analysis import finding_text
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.finding import Finding
 from memprof.analysis.summary import DeviceSummary, PhaseSummary
-from memprof.analysis.verdict import Analysis
-from memprof.report import evidence, figures, outcome, text
+from memprof.common.units import format_duration, format_size
+from memprof.report import evidence, figures, outcome
 from memprof.report.markup import render
 from memprof.report.ranks import rank_table
-from memprof.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from memprof.report.svg import Chart
@@ -75,7 +76,7 @@ def _contents(analysis: Analysis, devices_shown: int) -> dict[str, Any]:
     header = analysis.recordings[0].header
     return {
         "analysis": analysis,
-        "text": text,
+        "text": finding_text,
         "root": analysis.root,
         "program": Path(header.argv[0]).name if header.argv else "",
         "headline": outcome.headline(analysis),
@@ -201,7 +202,7 @@ def _settings(analysis: Analysis) -> list[tuple[str, str]]:
     for recording in reversed(analysis.recordings):  # the lowest rank's word wins
         settings |= recording.settings
     rows += [
-        (key, text.printable(value if isinstance(value, str) else json.dumps(value), 500))
+        (key, finding_text.printable(value if isinstance(value, str) else json.dumps(value), 500))
         for key, value in list(settings.items())[:SETTINGS_SHOWN]
         if value is not None
     ]

@@ -1,9 +1,9 @@
 """A plan in a notebook, with the tables and charts of a measured run."""
 
+from memprof.common.units import format_size
 from memprof.planning.answer import Answer
 from memprof.report import plan_words
 from memprof.report.markup import render
-from memprof.units import format_size
 
 
 def render_fragment(answer: Answer) -> str:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from memprof.imports import ipython_shell
-from memprof.report.text import printable
+from memprof.analysis.finding_text import printable
+from memprof.common.imports import ipython_shell
 
 PIPED_INTERVAL = 10  # seconds between lines, where a line cannot be rewritten
 

@@ -4,11 +4,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from memprof.common.units import format_size
 from memprof.planning.answer import Answer
 from memprof.report import plan_words as words
 from memprof.report.console import STYLES, as_text, indented, labelled, plain, show
 from memprof.report.terminal import phase_table
-from memprof.units import format_size
 
 
 def render_text(answer: Answer) -> str:

@@ -3,12 +3,12 @@
 import shlex
 from dataclasses import dataclass
 
+from memprof.common.units import count_of, format_size
 from memprof.oom.limits import overhead
 from memprof.planning.answer import Answer, Outcome
 from memprof.planning.replay import Tensors
 from memprof.report import figures
 from memprof.report.outcome import Headline, Tone
-from memprof.units import count_of, format_size
 
 TONES: dict[str, Tone] = {"fits": "good", "tight": "warning", "too_big": "error"}
 

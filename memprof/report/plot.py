@@ -4,11 +4,11 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from memprof.analysis.analyze import Analysis
+from memprof.analysis.finding_text import printable
 from memprof.analysis.summary import DeviceSummary
-from memprof.analysis.verdict import Analysis
 from memprof.report import evidence, outcome
 from memprof.report.charts import COLOURS, Mark, draw_phases, draw_timeline
-from memprof.report.text import printable
 
 DEVICES_PLOTTED = 8
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from statistics import median_low
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.summary import DeviceSummary
-from memprof.analysis.verdict import Analysis
 from memprof.recording.model import Recording
 from memprof.report import outcome
 from memprof.report.figures import height_of, in_step_order

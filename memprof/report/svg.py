@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from memprof.analysis.finding_text import printable
 from memprof.analysis.summary import PhaseSummary
 from memprof.report.charts import COLOURS, draw_phases
-from memprof.report.text import printable
 
 # Text in a scaled-down SVG is unreadable, so each chart is laid out twice and CSS picks one.
 WIDTHS = {"wide": 820, "narrow": 340}

@@ -7,8 +7,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from memprof.analysis.analyze import Analysis
+from memprof.analysis.finding_text import printable
 from memprof.analysis.summary import DeviceSummary, PhaseSummary
-from memprof.analysis.verdict import Analysis
+from memprof.common.units import count_of, format_duration, format_size, share_of
 from memprof.report import figures, outcome
 from memprof.report.console import (
     STYLES,
@@ -22,8 +24,6 @@ from memprof.report.console import (
     plain,
     show,
 )
-from memprof.report.text import printable
-from memprof.units import count_of, format_duration, format_size, share_of
 
 FINDINGS_IN_FULL = 4
 FINDINGS_LISTED = 8

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from memprof.analysis.analyze import Analysis
 from memprof.analysis.endings import last_seen
 from memprof.analysis.summary import DeviceSummary
-from memprof.analysis.verdict import Analysis
 from memprof.recording.model import DeviceSeries, Ints
 from memprof.recording.schema import BETWEEN_STEPS, UNKNOWN
 from memprof.report import evidence, outcome

@@ -8,17 +8,17 @@ from typing import TextIO
 from rich.console import Console
 from rich.live import Live
 
+from memprof.analysis.analyze import Analysis, analyze
 from memprof.analysis.endings import last_seen
 from memprof.analysis.finding import Finding, identity
-from memprof.analysis.verdict import Analysis, analyze
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.common.units import format_duration
+from memprof.recording.follow import Follower
 from memprof.recording.runs import DEFAULT_FOLDER
 from memprof.recording.schema import SUFFIX
 from memprof.report import dashboard, outcome
 from memprof.report.console import finding_block, open_console, plain, show
-from memprof.report.follow import Follower
 from memprof.report.terminal import print_summary
-from memprof.units import format_duration
 
 POLL_SECONDS = 0.5
 REST_PER_WORK = 4  # a long run is polled less often, so that a login node is not kept busy

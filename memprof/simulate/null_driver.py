@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.oom.limits import TYPICAL_CONTEXT
 from memprof.planning.cards import Card
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
-from memprof.heartbeat_thread import on_heartbeat_thread
+from memprof.common.heartbeat_thread import on_heartbeat_thread
+from memprof.sources import torch_private
 from memprof.sources.counters import Counters, stat
 from memprof.sources.shared_peaks import PEAKS, Stats
 from memprof.sources.source import Reading

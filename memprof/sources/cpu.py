@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memprof.budget import Budget
+from memprof.common.budget import Budget
 from memprof.recording.schema import UNKNOWN
 from memprof.sources.source import Blocks, Reading, Stack
 

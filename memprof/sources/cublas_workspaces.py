@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
 from memprof.allocator.settings import default_cublas_workspace
+from memprof.common.units import KIB
+from memprof.sources import torch_private
 from memprof.sources.cuda_history import live_blocks
-from memprof.units import KIB
 
 _THREADS = 2  # a stream has a workspace for each: the program's, and autograd's
 _DEFAULT_LT_KIB = 1024

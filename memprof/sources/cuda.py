@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
-from memprof.budget import Budget
-from memprof.heartbeat_thread import on_heartbeat_thread
-from memprof.patching import Patches
+from memprof.common.budget import Budget
+from memprof.common.heartbeat_thread import on_heartbeat_thread
+from memprof.common.patching import Patches
 from memprof.recording.schema import UNKNOWN
-from memprof.sources import cuda_history
+from memprof.sources import cuda_history, torch_private
 from memprof.sources.counters import Counters, stat
 from memprof.sources.cublas_workspaces import find_workspaces
 from memprof.sources.cuda_graphs import GraphPools

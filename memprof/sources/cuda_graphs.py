@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
-from memprof.patching import Patches
+from memprof.common.patching import Patches
+from memprof.sources import torch_private
 
 Call = Callable[..., Any]
 _SURVEYS = 2  # the outputs of the capturing step are freed only in the next one

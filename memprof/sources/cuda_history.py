@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from memprof import torch_private
-from memprof.heartbeat_thread import on_heartbeat_thread
-from memprof.patching import Patches
+from memprof.common.heartbeat_thread import on_heartbeat_thread
+from memprof.common.patching import Patches
+from memprof.sources import torch_private
 from memprof.sources.source import Blocks, Stack
 
 MOST_EVENTS = 32_768  # about three for each allocation

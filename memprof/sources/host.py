@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from memprof.units import KIB
+from memprof.common.units import KIB
 
 
 class HostReading(NamedTuple):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from memprof.patching import Patches
+from memprof.common.patching import Patches
 
 Stats = dict[str, Any]
 Peaks = dict[Any, Any]  # nested as the statistics are, with a number for each counter

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from memprof.sites import Frame
+from memprof.recording.sites import Frame
 
 Stack = tuple[Frame, ...]  # outermost first
 Blocks = dict[int, tuple[int, Stack]]  # size and stack, by address

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from memprof._run import read_run
+from memprof.api.run import read_run
 from memprof.recording import schema
 
 

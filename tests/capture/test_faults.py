@@ -44,10 +44,10 @@ def leak_is_named(prof, steps):
 @pytest.mark.parametrize(
     ("target", "recorded"),
     [
-        ("memprof.capture.rows.RowWriter.step", 0),
-        ("memprof.capture.phases.PhaseMachine.pass_begins", 0),
-        ("memprof.capture.investigator.take_census", 5),
-        ("memprof.capture.meter.Meter.__init__", 0),
+        ("memprof.capture.core.rows.RowWriter.step", 0),
+        ("memprof.capture.phases.machine.PhaseMachine.pass_begins", 0),
+        ("memprof.capture.holders.leak_scanner.take_census", 5),
+        ("memprof.capture.core.meter.Meter.__init__", 0),
     ],
 )
 def test_an_internal_error_gives_one_warning(
@@ -131,7 +131,7 @@ def test_a_signal_handlers_exception_inside_memprof_reaches_the_program(
     try:
         with pytest.raises(kind), memprof.profile(tmp_path):
             steps(1)
-            target = "memprof.capture.investigator.take_census"
+            target = "memprof.capture.holders.leak_scanner.take_census"
             monkeypatch.setattr(target, lambda *args: signal.raise_signal(signal.SIGUSR1))
             steps(5)
     finally:
@@ -288,7 +288,7 @@ def test_under_pdb(tmp_path):
     ],
 )
 def test_a_private_torch_name_gone_missing(tmp_path, steps, monkeypatch, path):
-    from memprof import torch_private
+    from memprof.sources import torch_private
 
     find = torch_private._find
     monkeypatch.setattr(torch_private, "_find", lambda p: None if p == path else find(p))
@@ -299,7 +299,7 @@ def test_a_private_torch_name_gone_missing(tmp_path, steps, monkeypatch, path):
 def test_where_saved_tensors_cannot_be_read_a_growing_graph_still_gets_the_blame(
     tmp_path, steps, monkeypatch
 ):
-    monkeypatch.setattr("memprof.torch_private.saved_by", lambda node: ())
+    monkeypatch.setattr("memprof.sources.torch_private.saved_by", lambda node: ())
     weight, total = torch.ones(64, requires_grad=True), 0
     with memprof.profile(tmp_path) as prof:
         for _ in range(30):
@@ -314,7 +314,7 @@ def test_old_garbage_is_not_blamed_for_growth_that_the_walk_cannot_reach(
     class Node:
         pass
 
-    monkeypatch.setattr("memprof.torch_private.saved_by", lambda node: ())
+    monkeypatch.setattr("memprof.sources.torch_private.saved_by", lambda node: ())
     weight, total = torch.ones(64, requires_grad=True), 0
     gc.disable()
     try:

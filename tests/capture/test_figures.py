@@ -7,7 +7,7 @@ from loops import batch, mlp, recording_in, train
 from torch import nn
 
 import memprof
-from memprof.budget import Budget
+from memprof.common.budget import Budget
 from memprof.recording import schema
 from memprof.sources.cpu import CpuSource
 
@@ -146,7 +146,7 @@ def test_without_the_counter_peaks_are_unknown_and_leaks_are_still_named(
 def test_trainer_forecasts_its_first_evaluation(tmp_path, monkeypatch, capsys):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-    monkeypatch.setattr("memprof.analysis.eval_spikes.usable_bytes", lambda *_: 2**25)
+    monkeypatch.setattr("memprof.analysis.detectors.eval_spikes.usable_bytes", lambda *_: 2**25)
     monkeypatch.setattr("memprof.callbacks.forecast.WORTH_REVIEW", 0)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(2048, (160, 32))]
     trainer = Trainer(

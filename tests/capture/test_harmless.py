@@ -14,10 +14,10 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 import memprof
-from memprof.capture.attributes import referred_instances
-from memprof.capture.holders import take_census
-from memprof.capture.models import Models
-from memprof.capture.state import State, count_state
+from memprof.capture.core.attributes import referred_instances
+from memprof.capture.core.model_state import State, count_state
+from memprof.capture.core.models import Models
+from memprof.capture.holders.heap_scan import take_census
 from memprof.recording import schema
 
 pytestmark = pytest.mark.usefixtures("no_report")

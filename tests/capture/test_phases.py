@@ -248,7 +248,7 @@ def test_nested_profiles_give_one_recording(tmp_path, model, optimizer):
 
 
 def test_a_new_profile_on_every_step_gets_one_hint(tmp_path, model, optimizer, capsys, monkeypatch):
-    monkeypatch.setattr("memprof._profile._Habit.has_hinted", False)
+    monkeypatch.setattr("memprof.api.profile._Habit.has_hinted", False)
     for _ in range(4):
         with memprof.profile(tmp_path):
             train(model, optimizer, 1)
@@ -266,7 +266,7 @@ def test_the_environment_can_turn_everything_off(tmp_path, model, optimizer, mon
 def test_on_a_machine_with_a_gpu_a_cpu_run_is_counted_from_its_first_use(
     tmp_path, model, monkeypatch
 ):
-    monkeypatch.setattr("memprof.capture.meter.gpu_may_appear", lambda: True)
+    monkeypatch.setattr("memprof.capture.core.meter.gpu_may_appear", lambda: True)
     with memprof.profile(tmp_path / "eval") as prof, prof.phase("eval"), torch.no_grad():
         for _ in range(3):
             model(batch())

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def use(monkeypatch, devices):
-    monkeypatch.setattr("memprof.capture.meter._accelerator", devices)
+    monkeypatch.setattr("memprof.capture.core.meter._accelerator", devices)
 
 
 def leaking_run(folder):
@@ -53,7 +53,7 @@ def test_with_only_the_calls_of_mps_peaks_are_unknown(card, tmp_path, monkeypatc
         driver_allocated_memory=torch.cuda.memory_reserved,
         recommended_max_memory=lambda: 8 << 30,
     )
-    monkeypatch.setattr("memprof.torch_private.peak_calls", lambda *args, **options: [])
+    monkeypatch.setattr("memprof.sources.torch_private.peak_calls", lambda *args, **options: [])
     monkeypatch.setattr("memprof.sources.accelerator._module_of", lambda kind: like_mps)
     use(monkeypatch, lambda: AcceleratorDevices("cuda"))
     device, leak = leaking_run(tmp_path)

@@ -104,7 +104,7 @@ def test_cublas_workspaces_are_named_and_a_tensor_of_their_size_is_not(
     null_gpu(capability=capability)
     size = 32 * MIB if capability == (9, 0) else 8320 * 1024
     if not can_ask:
-        monkeypatch.setattr("memprof.torch_private.cublas_workspace_sizes", tuple)
+        monkeypatch.setattr("memprof.sources.torch_private.cublas_workspace_sizes", tuple)
     job, _lookalike = Job(), block(size)
     job.optimizer = torch.optim.SGD(job.model.parameters())
     prof = profiled(tmp_path, job, lambda step: None, steps=4)

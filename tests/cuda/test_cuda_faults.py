@@ -14,7 +14,7 @@ from cuda_training import (
 )
 
 import memprof
-from memprof.capture import tensors
+from memprof.capture.core import tensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from cuda_training import Job, block
 
-from memprof.capture import tensors
+from memprof.capture.core import tensors
 from memprof.sources.cuda import CudaDevices
 
 record_history = torch.cuda.memory._record_memory_history

@@ -10,16 +10,16 @@ from cuda_training import EACH_ALLOCATOR, MIB, Job, block, devices_of, python_al
 from heartbeats import wait_for_heartbeat
 
 import memprof
-from memprof import profiler
 from memprof.recording.schema import DriverSample
+from memprof.runtime import profiler
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture(autouse=True)
 def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr("memprof.capture.monitor.BEAT_SECONDS", 0.05)
-    monkeypatch.setattr("memprof.capture.monitor.DRIVER_SECONDS", 0)
+    monkeypatch.setattr("memprof.capture.core.monitor.BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("memprof.capture.core.monitor.DRIVER_SECONDS", 0)
 
 
 def collect_on_another_thread():

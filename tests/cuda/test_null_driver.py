@@ -14,7 +14,7 @@ import torch
 from cuda_training import ASYNC, MIB, block
 from null_gpu.cards import card_variables
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.planning.cards import find_card
 from memprof.simulate import null_driver
 

@@ -36,7 +36,7 @@ def machine(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def only_the_last_sample(monkeypatch):
-    monkeypatch.setattr("memprof.capture.monitor.BEAT_SECONDS", 60)
+    monkeypatch.setattr("memprof.capture.core.monitor.BEAT_SECONDS", 60)
 
 
 def test_the_report_reconciles_with_the_driver(card, tmp_path):

@@ -5,7 +5,7 @@ import threading
 
 def wait_for_heartbeat():
     """Returns once a whole beat has begun and ended."""
-    from memprof import profiler
+    from memprof.runtime import profiler
 
     beats = threading.Semaphore(0)
     profiler._active.monitor.on_beat = beats.release

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 from heartbeats import wait_for_heartbeat
 
-from memprof import profiler
-from memprof.capture.monitor import FASTEST_BEAT_SECONDS
+from memprof.capture.core.monitor import FASTEST_BEAT_SECONDS
+from memprof.runtime import profiler
 from memprof.sources.host import Host
 
 

@@ -4,8 +4,8 @@ import pytest
 from written_ranks import Rank
 
 import memprof
+from memprof.common.units import GIB, MIB
 from memprof.recording.schema import Composition, Failure, HostSample, Settings
-from memprof.units import GIB, MIB
 
 BROKEN_PIPE = "RuntimeError: [7] is setting up NCCL communicator, but got error: Broken pipe"
 LIMIT = 200 * GIB

@@ -5,7 +5,7 @@ import torch
 from written_ranks import Rank
 
 import memprof
-from memprof.units import GIB, MIB
+from memprof.common.units import GIB, MIB
 
 
 def imbalance_in(run):

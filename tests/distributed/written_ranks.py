@@ -2,10 +2,10 @@
 
 import dataclasses
 
+from memprof.common.units import GIB
 from memprof.recording import schema
 from memprof.recording.codec import encode_event, encode_row
 from memprof.recording.writer import Writer
-from memprof.units import GIB
 
 STARTED = 1_750_000_000.0
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_logs import GIB, MIB, oom
 
-from memprof.analysis.oom_cause import cause_of, reason
-from memprof.analysis.oom_words import fix_text
 from memprof.oom.advice import OomFacts, advise
-from memprof.oom_message import Figures, parse_message
+from memprof.oom.cause import cause_of, reason
+from memprof.oom.message import Figures, parse_message
+from memprof.oom.text import fix_text
 
 OLD = "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 2; 16.00 GiB total capacity; "
 NEW = "CUDA out of memory. Tried to allocate 1.00 GiB. GPU 2 has a total capacity of 16.00 GiB "

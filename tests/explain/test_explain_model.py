@@ -6,7 +6,7 @@ import re
 import pytest
 from made_logs import CALL, CASES, FORWARD, GIB, LINEAR, explain, oom, traceback
 
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.explain.model import load_model
 
 LLAMA, BLOOM, LLAVA = (CASES / "models" / name for name in ("llama-7b", "bloom-1b1", "llava-13b"))

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_logs import BACKWARD, CASES, GLOO_LOST, answer, oom, steps, traceback
 
+from memprof.explain.input_file import CHUNK
 from memprof.explain.log import explain_log
-from memprof.explain.source import CHUNK
 
 TRUTH = json.loads((CASES / "logs/truth.json").read_text())
 LOGS = {name: (CASES / "logs" / name).read_text(encoding="utf-8") for name in TRUTH}

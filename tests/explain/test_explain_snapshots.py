@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from made_logs import GIB, MIB, explain
 
 from memprof.allocator import CachingAllocator, OutOfMemory
-from memprof.errors import InputError
+from memprof.common.errors import InputError
 from memprof.explain.reader import explain_path
 
 

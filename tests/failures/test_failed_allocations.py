@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.units import MIB
+from memprof.common.units import MIB
 
 pytestmark = pytest.mark.usefixtures("no_report")
 IMPOSSIBLE = 2**46  # elements: more than any address space holds
@@ -166,7 +166,7 @@ def test_giving_up_after_catching_is_still_an_oom(tmp_path):
 
 
 def test_an_ending_whose_exception_was_not_seen(tmp_path):
-    from memprof import profiler
+    from memprof.runtime import profiler
 
     active = profiler.acquire(tmp_path)
     with pytest.raises(RuntimeError):

@@ -5,8 +5,8 @@ import mmap
 import psutil
 import pytest
 
+from memprof.common.units import MIB
 from memprof.sources.host import Host
-from memprof.units import MIB
 
 MACHINE = psutil.virtual_memory().total
 

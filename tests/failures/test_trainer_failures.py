@@ -10,7 +10,7 @@ from old_libraries import eval_strategy_name, is_older
 
 import memprof
 from memprof.cli import main
-from memprof.units import MIB
+from memprof.common.units import MIB
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 

@@ -2,11 +2,11 @@
 
 import time
 
-from memprof.analysis.verdict import analyze
+from memprof.analysis.analyze import analyze
+from memprof.common.units import GIB
 from memprof.recording import schema
 from memprof.recording.codec import encode_event, encode_row
 from memprof.recording.parser import Parser
-from memprof.units import GIB
 
 FORWARD, BACKWARD, EVAL = map(schema.PHASES.index, ("forward", "backward", "eval"))
 

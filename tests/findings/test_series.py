@@ -5,8 +5,8 @@ import random
 import pytest
 from simulated import SimulatedRun
 
+from memprof.common.units import GIB, KIB, MIB
 from memprof.recording import schema
-from memprof.units import GIB, KIB, MIB
 
 BYTES_PER_TOKEN = 4 * MIB
 

@@ -28,8 +28,8 @@ from torch.utils.data import DataLoader
 
 import memprof
 from memprof import MemProfLightningCallback
+from memprof.common.units import MIB
 from memprof.recording.schema import Evaluation
-from memprof.units import MIB
 
 pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.filterwarnings("ignore")]
 

@@ -26,8 +26,9 @@ from tiny_trainers import make_trainer, tiny_model
 from transformers import Trainer, TrainerCallback
 
 import memprof
-from memprof import MemProfCallback, profiler
+from memprof import MemProfCallback
 from memprof.recording.schema import Evaluation
+from memprof.runtime import profiler
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -299,9 +300,9 @@ def test_disabled_it_touches_nothing(tmp_path, monkeypatch, capsys):
     [
         "memprof.callbacks.trainer.settings_of",
         "memprof.callbacks.forecast.Forecaster.step_ended",
-        "memprof.capture.phases.PhaseMachine.enter",
+        "memprof.capture.phases.machine.PhaseMachine.enter",
         "memprof.capture.recorder.Recorder.take_peaks",
-        "memprof.profiler.Profiler.start",
+        "memprof.runtime.profiler.Profiler.start",
     ],
 )
 def test_an_error_inside_memprof_is_one_warning(tmp_path, monkeypatch, capsys, part):

@@ -7,7 +7,7 @@ from tiny_trainers import make_trainer, sentences
 from transformers import Trainer, TrainerCallback
 
 import memprof
-from memprof.units import MIB
+from memprof.common.units import MIB
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

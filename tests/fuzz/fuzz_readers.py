@@ -17,7 +17,7 @@ import atheris
 with atheris.instrument_imports(include=["memprof"]):
     from fuzz_targets import TARGETS
 
-    from memprof.errors import InputError
+    from memprof.common.errors import InputError
     from memprof.explain.unpickle import load_plain
 
 ODD_VALUES = [None, 0, -1, 1, 2**31, 2**63, 10**30, 0.5, 1e308, "", "x", [], {}, [[]], True]

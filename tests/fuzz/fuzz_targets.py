@@ -6,8 +6,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from memprof.analysis.verdict import analyze
-from memprof.errors import InputError
+from memprof.analysis.analyze import analyze
+from memprof.common.errors import InputError
 from memprof.explain.model import load_model
 from memprof.explain.reader import explain_stream
 from memprof.recording.reader import Reader

@@ -8,9 +8,9 @@ from null_gpu.cards import card_variables
 from old_libraries import is_older
 
 import memprof
+from memprof.common.units import GIB, MIB
 from memprof.planning.cards import find_card
 from memprof.simulate import null_driver
-from memprof.units import GIB, MIB
 
 pytestmark = pytest.mark.slow
 CASES = Path(__file__).parent.parent / "cases" / "full-size"

@@ -40,8 +40,8 @@ def answer(value):
         json.dump(value, file)
 
 def wait_for_the_drivers_sample():
-    from memprof import profiler
-    from memprof.capture import monitor
+    from memprof.runtime import profiler
+    from memprof.capture.core import monitor
 
     if profiler._active:
         monitor.DRIVER_SECONDS = 0

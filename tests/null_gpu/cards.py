@@ -29,7 +29,7 @@ class NullGpu:
     def __init__(self, capacity=ROOMY, **options):
         import torch
 
-        from memprof.torch_private import never_compiled
+        from memprof.sources.torch_private import never_compiled
 
         assert not torch.cuda.is_initialized()
         os.environ.update(card_variables(capacity, **options))
@@ -78,6 +78,6 @@ def _memprof_is_calling():
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         is_wrapper = not {"real", "original"}.isdisjoint(code.co_freevars)
         if not (module.startswith(("torch", "null_gpu", "contextlib")) or is_wrapper):
-            return module.startswith("memprof.") and module != "memprof.program"
+            return module.startswith("memprof.") and module != "memprof.common.run_script"
         frame = frame.f_back
     return False

@@ -61,7 +61,7 @@ def _stop_at_verdict(kind, content):
 
 
 def _answer(options, as_cuda):
-    from memprof.errors import InputError
+    from memprof.common.errors import InputError
     from memprof.planning.options import read_request
     from memprof.planning.worker import plan_model
 

@@ -6,7 +6,7 @@ import pytest
 from old_libraries import is_older
 from predictions import llama, predict, write_config
 
-from memprof.units import MIB
+from memprof.common.units import MIB
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow

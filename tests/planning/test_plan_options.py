@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memprof
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.common.units import GIB
 from memprof.planning.cards import find_card
 from memprof.planning.options import read_request
-from memprof.units import GIB
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,6 @@ def test_a_deepspeed_config_decides_what_it_does_not_leave_to_auto(tmp_path, mon
 
 
 def test_the_callers_process_never_imports_torch():
-    modules = "memprof.planning.result, memprof.planning.runner, memprof.report.plan_terminal"
+    modules = "memprof.api.plan, memprof.planning.runner, memprof.report.plan_terminal"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

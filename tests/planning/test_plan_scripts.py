@@ -8,7 +8,7 @@ import pytest
 from old_libraries import is_older
 from predictions import llama, predict, write_config
 
-from memprof.units import GIB, MIB
+from memprof.common.units import GIB, MIB
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 from old_libraries import is_older
 from predictions import predict
 
-from memprof.units import GIB
+from memprof.common.units import GIB
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memprof
-from memprof.errors import InputError
+from memprof.common.errors import InputError
+from memprof.common.units import format_size, parse_size
 from memprof.recording import schema
 from memprof.recording.codec import decode, encode_event, encode_row, encode_slot
 from memprof.recording.reader import Reader
 from memprof.recording.redact import redact_arguments, redact_text
 from memprof.recording.writer import Writer
-from memprof.units import format_size, parse_size
 
 sizes = st.integers(0, 2**50)
 text = st.text(max_size=80)

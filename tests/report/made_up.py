@@ -4,13 +4,13 @@ import dataclasses
 import os
 import socket
 
+from memprof.analysis.analyze import analyze
 from memprof.analysis.finding import Finding
-from memprof.analysis.verdict import analyze
+from memprof.common.units import GIB, KIB, MIB
 from memprof.recording import schema
 from memprof.recording.codec import encode_event, encode_row
 from memprof.recording.runs import find_run
 from memprof.recording.writer import Writer
-from memprof.units import GIB, KIB, MIB
 
 STARTED = 1_750_000_000.0
 STEP_MS = 200

@@ -9,9 +9,9 @@ import pytest
 from made_up import Script, analysis_of, fine_tune, leak_finding
 from PIL import Image
 
+from memprof.common.units import GIB, KIB
 from memprof.recording import schema
 from memprof.report.page import render_fragment, render_page
-from memprof.units import GIB, KIB
 
 sync_api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

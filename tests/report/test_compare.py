@@ -8,8 +8,8 @@ from made_up import Script, analysis_of, fine_tune, leak_finding
 
 from memprof.analysis.compare import compare
 from memprof.cli import main
+from memprof.common.units import GIB
 from memprof.report.comparison import print_comparison
-from memprof.units import GIB
 
 
 def printed(comparison):

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import Script, analysis_of, fine_tune, leak_finding
 
+from memprof.common.units import GIB, KIB, MIB
 from memprof.recording import schema
 from memprof.report import charts, evidence, svg
 from memprof.report.page import render_page
 from memprof.report.ranks import rank_table
 from memprof.report.timeline import evaluation_peaks, thin
-from memprof.units import GIB, KIB, MIB
 
 
 def labels(html):

@@ -8,8 +8,8 @@ from made_up import Script, fine_tune
 
 import memprof
 from memprof.cli import main
+from memprof.common.units import GIB
 from memprof.report import finish, page
-from memprof.units import GIB
 
 
 def test_a_killed_run_gets_its_page_from_the_command(tmp_path, capsys):

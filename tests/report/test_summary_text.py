@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import Script, analysis_of, fine_tune, leak_finding
 
+from memprof.analysis.finding_text import format_finding, printable, short_path
+from memprof.common.units import GIB, MIB, name_ranks
 from memprof.recording import schema
 from memprof.report.outcome import headline
 from memprof.report.terminal import print_summary, render_text
-from memprof.report.text import format_finding, printable, short_path
-from memprof.units import GIB, MIB, name_ranks
 
 
 def test_a_finding_is_a_summary_and_aligned_rows(tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_a_finding_shows_library_frames_details_and_fixes_of_several_lines():
 
 def test_logging_a_finding_loads_no_heavy_library():
     heavy = "{'matplotlib', 'jinja2', 'rich', 'torch'}"
-    code = f"import sys, memprof.report.text; print({heavy} & set(sys.modules))"
+    code = f"import sys, memprof.analysis.finding_text; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -4,9 +4,9 @@ import made_up
 import pytest
 from made_up import Script, analysis_of, fine_tune, leak_finding
 
+from memprof.common.units import GIB
 from memprof.recording import schema
 from memprof.report import trace
-from memprof.units import GIB
 
 REQUIRED = {
     "M": {"name", "pid", "args"},

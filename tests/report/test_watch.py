@@ -13,10 +13,10 @@ from made_up import Script, analysis_of, fine_tune, leak_finding
 from rich.console import Console
 
 from memprof.cli import main
+from memprof.common.units import GIB, MIB
+from memprof.recording.follow import Follower
 from memprof.recording.parser import Parser
 from memprof.report import dashboard, watch
-from memprof.report.follow import Follower
-from memprof.units import GIB, MIB
 
 JOB = """
 import os, sys, time, torch, memprof

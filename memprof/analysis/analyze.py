@@ -1,0 +1,126 @@
+"""Runs every detector over a run's recordings and gathers what reports need."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from memprof.analysis import endings
+from memprof.analysis.detectors.imbalance import find_imbalance
+from memprof.analysis.detectors.killed import find_host_kill, find_lost_peers
+from memprof.analysis.detectors.oom import find_ooms
+from memprof.analysis.detectors.registry import findings_of
+from memprof.analysis.finding import Finding, as_json, identity, in_order
+from memprof.analysis.summary import DeviceSummary, summarize
+from memprof.common.units import count_of, name_ranks
+from memprof.recording.model import Recording
+from memprof.recording.schema import FORMAT, Header, Notice, Status
+
+
+@dataclass
+class Analysis:
+    recordings: list[Recording]
+    status: Status
+    steps: int
+    devices: list[DeviceSummary]
+    findings: list[Finding]
+    notices: list[str]  # what was not measured, or is missing from the files
+    failed_first: Recording | None = None
+
+    @property
+    def problems(self) -> list[Finding]:
+        """Notes need no action."""
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+    @property
+    def root(self) -> str:
+        """The directory that the program ran in."""
+        return self.recordings[0].header.cwd
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "status": self.status,
+            "steps": self.steps,
+            "failed_first": self.failed_first.rank if self.failed_first else None,
+            "missing_ranks": endings.missing_ranks(self.recordings),
+            "devices": [device.to_dict() for device in self.devices],
+            "findings": [as_json(finding) for finding in self.findings],
+            "notices": list(self.notices),
+        }
+
+
+def analyze(recordings: list[Recording]) -> Analysis:
+    recordings = [endings.settle(recording) for recording in recordings]
+    first = endings.failed_first(recordings)
+    devices = [summarize(r, series) for r in recordings for series in r.devices]
+    findings: list[Finding] = []
+    # Of two equal findings, the one that is kept is the earlier.
+    for recording in sorted(recordings, key=lambda recording: recording is not first):
+        own = findings_of(recording)
+        if recording is first:
+            findings += find_host_kill(recording, recordings, own)
+        findings += [*find_ooms(recording, own), *own]
+    if first is not None:
+        findings += find_lost_peers(first, recordings)
+    findings += list(find_imbalance(recordings, devices, findings))
+    return Analysis(
+        recordings=recordings,
+        status=_status(recordings, first),
+        steps=max(recording.steps for recording in recordings),
+        devices=devices,
+        findings=_fold_ranks(findings),
+        notices=_notices(recordings, first),
+        failed_first=first,
+    )
+
+
+def analyze_nothing(reason: str) -> Analysis:
+    empty = Recording(None, Header(FORMAT, "", 0, time.time()), "finished", 0, [], [Notice(reason)])
+    return analyze([empty])
+
+
+def _status(recordings: list[Recording], first: Recording | None) -> Status:
+    if first is not None and first.status == "oom":
+        return "oom"
+    if any(recording.status == "running" for recording in recordings):
+        return "running"
+    return "finished" if first is None else first.status
+
+
+def _fold_ranks(findings: list[Finding]) -> list[Finding]:
+    """The same finding on many ranks becomes one, with the figures of the worst."""
+    folded: list[Finding] = []
+    by_identity: dict[object, list[Finding]] = {}
+    for finding in in_order(findings):
+        was_survived = finding.kind == "oom" and finding.severity == "note"
+        twins = by_identity.setdefault((identity(finding), was_survived), [])
+        twin = next((twin for twin in twins if not {*twin.ranks} & {*finding.ranks}), None)
+        if twin is None:
+            twins.append(finding)
+            folded.append(finding)
+        else:
+            twin.ranks = sorted({*twin.ranks, *finding.ranks})
+    return folded
+
+
+def _notices(recordings: list[Recording], first: Recording | None) -> list[str]:
+    notices = []
+    if missing := endings.missing_ranks(recordings):
+        notices.append(
+            f"No recording from {name_ranks(missing)[:200]}. If other nodes wrote to their own "
+            "disks, copy their files into this folder."
+        )
+    if first is not None and endings.is_hard_kill(first):
+        killed = filter(endings.is_hard_kill, endings.at_the_same_moment(first, recordings))
+        if len(ranks := [recording.rank for recording in killed]) > 1:
+            notices.append(
+                f"Killed within a second of each other: {name_ranks(ranks)}. Their order is "
+                f"uncertain; rank {first.rank} held the most host memory."
+            )
+    notices += [notice.text for recording in recordings for notice in recording.all(Notice)]
+    notices += [
+        f"Skipped {count_of(recording.damaged_lines, 'damaged line')} of rank {recording.rank}."
+        for recording in recordings
+        if recording.damaged_lines
+    ]
+    return list(dict.fromkeys(notices))

@@ -1,0 +1,194 @@
+"""Evaluations that need much more memory than training, and why."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from memprof.analysis.detectors.capacity import is_near_capacity, usable_bytes
+from memprof.analysis.detectors.shapes import most_grown_input
+from memprof.analysis.finding import Finding, Severity
+from memprof.common.units import format_size
+from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import TRAINING_PHASES, Batch, Evaluation, Forecast
+from memprof.recording.settings import EVAL_BATCH
+
+SPIKE = 1.5
+SPIKE_WITHOUT_TRAINING = 4.0  # times one batch: keeping predictions is what predict() is for
+SLIGHT = 1.1
+NEARBY_STEPS = 50
+
+
+def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
+    training = series.per_step("peak_allocated", TRAINING_PHASES)
+    evaluations = recording.all(Evaluation, series.device.index)
+    forecast = recording.last(Forecast, series.device.index)
+    if forecast and not any(evaluation.time >= forecast.time for evaluation in evaluations):
+        yield from _forecast_finding(forecast, recording, series)
+    measured = [
+        (evaluation, evaluation.peak_allocated, normal)
+        for evaluation in evaluations
+        if evaluation.peak_allocated and (normal := _normal_peak(evaluation, training)) > 0
+    ]
+    if not measured:
+        return
+    # The earliest of the worst: it is the one that was looked into.
+    worst = max(peak - normal for _, peak, normal in measured)
+    evaluation, peak, normal = next(
+        (m for m in measured if m[1] - m[2] >= 0.95 * worst), measured[0]
+    )
+    if peak < SLIGHT * normal:
+        return
+    severity: Severity = "note"
+    threshold = SPIKE if len(series) else SPIKE_WITHOUT_TRAINING
+    if peak >= threshold * normal or is_near_capacity(recording, series, peak):
+        severity = "warning"
+    if recording.status == "oom" and recording.end and recording.end.phase == "eval":
+        severity = "error"
+    holder = evaluation.holder or next((e.holder for e in evaluations if e.holder), None)
+    is_trainers = holder is None or holder.scope.endswith("_loop()")
+    cause, why, fix = _explain(evaluation, peak, normal, is_trainers, recording, series)
+    is_users_pile = cause in ("gradients_on", "outputs_accumulate")
+    if not is_users_pile and cause != "logits_accumulate":
+        holder = None
+    when = f" after step {evaluation.step:,}" if evaluation.row else ""
+    compared = "the training peak" if len(series) else "what one batch needs"
+    yield Finding(
+        kind="eval_spike",
+        severity=severity,
+        cause=cause,
+        summary=(
+            f"Eval spike: evaluation{when} peaks at {format_size(peak)}, "
+            f"{peak / normal:.1f} times {compared}, {why}."
+        ),
+        fix=fix,
+        phase="eval",
+        step=evaluation.step,
+        bytes=peak - normal,
+        sites=(holder.sites if holder else []) or evaluation.sites,
+        holder=holder.path if holder and is_users_pile else None,
+        _rows=(max(evaluation.row - 10, 0), evaluation.row + 10),
+    )
+
+
+def _normal_peak(evaluation: Evaluation, training: np.ndarray) -> int:
+    """Of the steps nearby, so that a leak or a curriculum does not pass for a spike."""
+    nearby = training[max(evaluation.row - NEARBY_STEPS, 0) : evaluation.row + 2]
+    if evaluation.row < NEARBY_STEPS:
+        nearby = training[:NEARBY_STEPS]
+    if len(nearby):
+        return int(np.percentile(nearby, 90, method="higher"))
+    return evaluation.start_allocated + (evaluation.batch_peak or 0) if evaluation.piled else 0
+
+
+def _explain(
+    evaluation: Evaluation,
+    peak: int,
+    normal: int,
+    is_trainers: bool,
+    recording: Recording,
+    series: DeviceSeries,
+) -> tuple[str, str, str]:
+    """The cause's name, the cause in words, and the fix."""
+    settings = recording.settings
+    rise = peak - evaluation.start_allocated
+    one_batch = min(evaluation.batch_peak or 0, rise)
+    piles_up = evaluation.batches > 2 and 3 * evaluation.piled > rise and rise > 1.3 * one_batch
+    saves = f"Saves about {format_size(rise - one_batch)}."
+    if evaluation.gradients_on:
+        saves = saves if piles_up else "That frees each layer's activations as it goes."
+        why = "because gradients are on" + (" and every batch's graph is kept" if piles_up else "")
+        return "gradients_on", why, f"Evaluate under `torch.no_grad()`. {saves}"
+    if piles_up and settings.get("framework") == "Trainer" and is_trainers:
+        fix = _logits_fix(settings, series.device.name, evaluation.entry, rise - one_batch)
+        return "logits_accumulate", "because Trainer keeps the logits of every batch", fix
+    if piles_up:
+        elsewhere = "" if series.device.name == "cpu" else ", or move it to host RAM with `.cpu()`"
+        fix = f"Reduce each batch's output to what the metric needs{elsewhere}. {saves}"
+        return "outputs_accumulate", "because every batch's output is kept", fix
+    if 2 * one_batch < rise and not settings.get("predict_with_generate"):
+        fix = "Compute the metric in chunks, or on a sample of the evaluation set."
+        return "metric_computation", "outside the model, where the results are worked on", fix
+    return _explain_batch(evaluation, peak, normal, recording)
+
+
+def _explain_batch(
+    evaluation: Evaluation, peak: int, normal: int, recording: Recording
+) -> tuple[str, str, str]:
+    first = next(iter(recording.all(Batch)), None)
+    grown = most_grown_input(evaluation.shapes, first.shapes if first else {})
+    if grown is None:
+        return "batch_outputs", "within a single batch", "Evaluate in smaller batches."
+    size, training_size = max(grown.shape[0], 1), max(grown.usual[0], 1)
+    rise = max(peak - evaluation.start_allocated, 1)
+    fitting = max(int(size * (normal - evaluation.start_allocated) / rise), 1)
+    fitting = 2 ** int(math.log2(fitting)) if fitting > training_size else fitting
+    smaller = _smaller_batch_fix(recording.settings, size, fitting, rise)
+    if smaller and size > training_size and size / training_size >= grown.times_longer:
+        why = f"because its batch of {size:,} is larger than training's {training_size:,}"
+        return "larger_batch", why, smaller
+    if grown.times_longer > 1:
+        fix = "Truncate or split the evaluation inputs to the training length."
+        why = f"because its {grown} is {grown.times_longer:.1f} times as long as training's"
+        return "longer_inputs", why, f"{fix} Or: {smaller}" if smaller else fix
+    if recording.settings.get("predict_with_generate"):
+        fix = "Lower `generation_num_beams` or `generation_max_length`."
+        return "generation", "while it generates", smaller or fix
+    return "batch_outputs", "within a single batch", smaller or "Shorten the evaluation inputs."
+
+
+def _smaller_batch_fix(settings: dict[str, Any], size: int, fitting: int, rise: int) -> str | None:
+    if fitting >= size:
+        return None
+    saves = f"Saves about {format_size(rise * (1 - fitting / size))}."
+    if type(setting := settings.get(EVAL_BATCH)) is int:  # DataParallel multiplies it
+        lower = max(setting * fitting // size, 1)
+        return f"Set `{EVAL_BATCH}={lower}` (it is {setting}). {saves}" if lower < setting else None
+    return f"Evaluate in batches of {fitting:,}. {saves}"
+
+
+def _logits_fix(settings: dict[str, Any], device: str, entry: str | None, saving: int) -> str:
+    saves = f"Saves about {format_size(saving)}."
+    if settings.get("preprocess_logits_for_metrics"):
+        fixes = [f"Make `preprocess_logits_for_metrics` return less, such as only ids. {saves}"]
+    else:
+        fixes = [
+            "Pass `preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)` to "
+            f"Trainer, and work from those ids. {saves}"
+        ]
+    if settings.get("batch_eval_metrics") is False and entry != "predict":
+        fixes.append("If the metric needs logits, use `batch_eval_metrics=True`.")
+    if device != "cpu" and not settings.get("eval_accumulation_steps"):
+        fixes.append("`eval_accumulation_steps=1` only moves the pile to host RAM.")
+    return " ".join(fixes)
+
+
+def _forecast_finding(
+    forecast: Forecast, recording: Recording, series: DeviceSeries
+) -> Iterator[Finding]:
+    usable = usable_bytes(recording, series)
+    if usable is None or forecast.peak_allocated <= usable:
+        return
+    settings = recording.settings
+    training = series.per_step("peak_allocated", TRAINING_PHASES)
+    normal = int(np.median(training)) if len(training) else 0
+    if 3 * forecast.piled > forecast.peak_allocated - normal:
+        cause, why = "logits_accumulate", f"keeps the logits of all {forecast.examples:,} examples"
+        fix = _logits_fix(settings, series.device.name, None, forecast.peak_allocated - normal)
+    else:
+        cause, why = "larger_batch", "makes the logits of a whole batch at once"
+        fix = f"Lower `{EVAL_BATCH}` (it is {settings.get(EVAL_BATCH)})."
+    yield Finding(
+        kind="eval_spike",
+        severity="warning" if recording.status == "finished" else "error",
+        cause=cause,
+        summary=(
+            f"Eval spike ahead: evaluation will need about {format_size(forecast.peak_allocated)}"
+            f" and {format_size(usable)} is available, because Trainer {why}."
+        ),
+        fix=fix,
+        phase="eval",
+        step=forecast.step,
+        bytes=forecast.peak_allocated - normal,
+    )

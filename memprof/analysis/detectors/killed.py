@@ -1,0 +1,151 @@
+"""Ranks that died without an error of their own: by the host's OOM killer, or for a lost peer."""
+
+import textwrap
+from collections.abc import Iterator
+
+from memprof.analysis import endings
+from memprof.analysis.detectors.oom import during, failing_step, growth_behind
+from memprof.analysis.detectors.oom_facts import measures_of
+from memprof.analysis.detectors.plan_command import plan_rows
+from memprof.analysis.finding import Finding
+from memprof.common.units import GIB, MIB, format_size, name_ranks
+from memprof.oom.advice import OomFacts, advise
+from memprof.oom.text import cause_row, fix_text
+from memprof.recording.model import Recording
+from memprof.recording.schema import HostSample
+
+RISING_SECONDS = 10.0
+WITNESS_SECONDS = 10.0
+
+
+def find_host_kill(
+    recording: Recording, run: list[Recording], others: list[Finding]
+) -> Iterator[Finding]:
+    """`recording` is the rank that failed first, and `others` are its findings so far."""
+    error = (recording.end.error or "") if recording.end else ""
+    lost_worker = recording.status == "error" and "killed by signal: killed" in error.lower()
+    sample = recording.last(HostSample)
+    if not (endings.is_hard_kill(recording) or lost_worker) or sample is None:
+        return
+    neighbours = [r for r in run if r.header.host == recording.header.host]
+    used, rss = _last_seen(recording, sample)
+    is_counted = any(_counted_the_kill(witness, recording) for witness in neighbours)
+    if not is_counted and not _was_full(recording, used, sample.limit):
+        return
+    phase = endings.last_phase(recording)
+    victim = "a DataLoader worker" if lost_worker else "the process"
+    if recording.header.world_size > 1:
+        victim = f"{victim} of rank {recording.rank}" if lost_worker else f"rank {recording.rank}"
+    step = failing_step(recording.slot.step if recording.slot else 0, phase)
+    evidence = "The kernel counted an OOM kill at that moment."
+    if not is_counted:
+        evidence = "SIGKILL leaves no message; `dmesg` or the scheduler's log can confirm it."
+    memory = f"{format_size(used)} of {format_size(sample.limit)} in use"
+    details = [
+        cause_row("host_oom", evidence),
+        ("host", f"{memory}; this process held {format_size(rss)}{_neighbours(neighbours)}"),
+    ]
+    if recording.slot and recording.slot.reserved:
+        allocated, reserved = map(format_size, (recording.slot.allocated, recording.slot.reserved))
+        details.append(("device", f"{allocated} allocated, {reserved} reserved, when last read"))
+    trains_on_cpu = any(series.device.name == "cpu" for series in recording.devices)
+    is_training = trains_on_cpu and phase in ("forward", "backward", "optimizer_step")
+    measures = measures_of(recording.settings)
+    facts = OomFacts(cause="host_oom", phase=phase, measures=measures, trains_on_host=is_training)
+    fix = fix_text(advise(facts), with_batch_verdict=True)
+    growth = growth_behind(recording, "cpu", others, least=(used or rss) // 10 // len(neighbours))
+    if growth is not None:
+        details.insert(1, ("leak", growth.text))
+        fix = growth.fix
+    else:
+        details += plan_rows(recording, host_limit=sample.limit)
+    yield Finding(
+        kind="oom",
+        severity="error",
+        cause="host_oom",
+        summary=(
+            f"The host's OOM killer {'ended' if is_counted else 'most likely ended'} {victim}"
+            f"{during(phase, step)}.{' A leak led here.' if growth else ''}"
+        ),
+        fix=fix,
+        ranks=[recording.rank],
+        device="cpu",
+        phase=phase,
+        step=step,
+        bytes=used,
+        holder=growth.holder if growth else None,
+        _details=details,
+    )
+
+
+def find_lost_peers(first: Recording, run: list[Recording]) -> Iterator[Finding]:
+    """Nothing where the first failure was an ordinary error: memory had no part in it."""
+    bereft = [recording for recording in run if endings.lost_peer(recording)]
+    missing = endings.missing_ranks(run)
+    if not bereft or (first.status == "error" and not (endings.lost_peer(first) and missing)):
+        return
+    if endings.lost_peer(first):
+        what = f"{name_ranks(missing)} left no recording, and may have died first"
+        fix = f"Copy the recording or read the log of {name_ranks(missing[:1])}."
+    else:
+        how = endings.FAILURES[first.status]
+        what = f"rank {first.rank} {how} first{during(endings.last_phase(first))}"
+        fix = f"Cure the failure of rank {first.rank}; the network is not at fault."
+    ranks, end = [recording.rank for recording in bereft], bereft[0].end
+    error = (end.error or "") if end else ""
+    yield Finding(
+        kind="oom",
+        severity="error",
+        cause="peer_rank_died",
+        summary=f"The error on {name_ranks(ranks)} is a consequence: {what}.",
+        fix=fix,
+        ranks=ranks,
+        phase=endings.last_phase(bereft[0]),
+        _details=[("error", textwrap.shorten(error, 200, placeholder=" ..."))],
+    )
+
+
+def _last_seen(recording: Recording, sample: HostSample) -> tuple[int | None, int]:
+    slot = recording.slot
+    if slot is None or slot.host_used is None:
+        return sample.used, sample.rss
+    if recording.end is not None:  # a killed worker's memory is free again by the end
+        recent = [s.used or 0 for s in _recent_samples(recording)]
+        return max([slot.host_used, *recent]), slot.rss or sample.rss
+    return slot.host_used, slot.rss or sample.rss
+
+
+def _was_full(recording: Recording, used: int | None, limit: int | None) -> bool:
+    """A job that sits steadily near its limit is more likely to have been preempted."""
+    if used is None or not limit:
+        return False
+    if limit - used <= min(max(0.02 * limit, 64 * MIB), 2 * GIB):
+        return True
+    recent = _recent_samples(recording)
+    earlier = recording.all(HostSample)[: -len(recent) or None][-1:]
+    level = min((sample.used or used for sample in earlier + recent), default=used)
+    is_rising = bool(recent) and used - level >= limit - used
+    return is_rising and limit - used <= min(0.1 * limit, 16 * GIB)
+
+
+def _recent_samples(recording: Recording) -> list[HostSample]:
+    since = endings.ended_at(recording) - RISING_SECONDS
+    return [sample for sample in recording.all(HostSample) if sample.time >= since]
+
+
+def _counted_the_kill(witness: Recording, victim: Recording) -> bool:
+    sample = endings.saw_oom_kill(witness)
+    if sample is None:
+        return False
+    # A process cannot count its own death, but it can count its worker's.
+    if witness is victim and victim.end is None:
+        return False
+    return abs(sample.time - endings.ended_at(victim)) <= WITNESS_SECONDS
+
+
+def _neighbours(ranks: list[Recording]) -> str:
+    """Each at its highest: by their last heartbeat they may have been shutting down."""
+    if len(ranks) < 2:
+        return ""
+    total = sum(max((s.rss for s in rank.all(HostSample)), default=0) for rank in ranks)
+    return f", and the host's {len(ranks)} ranks up to {format_size(total)} together"

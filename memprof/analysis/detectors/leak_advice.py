@@ -1,0 +1,105 @@
+"""What to change about a holder, going by how it holds."""
+
+from memprof.analysis.detectors.tracks import Track
+from memprof.common.units import count_of, format_size
+from memprof.recording.model import DeviceSeries
+
+_BY_TRAIT = {
+    "workspace": "cuBLAS keeps a workspace for each stream: make the streams once, and reuse them.",
+    "traceback": (
+        "Keep the message (`str(error)`), not the exception: its traceback holds every variable "
+        "of the functions that it passed through."
+    ),
+    "metric": "Call the metric's `reset()` after each `compute()`, or at the end of each epoch.",
+    "lru_cache": "Give `lru_cache` a `maxsize`, or take it off a function whose arguments vary.",
+    "tensor_hook": "Register the hook once, or call `remove()` on the handle that it returns.",
+    "default": "A mutable default argument is shared by every call: default to None instead.",
+    "view": (
+        "Keep a `.clone()` of the slice: a view holds on to the whole tensor that it came from."
+    ),
+    "weights": "Keep only the copy that you need, or write the copies to disk with `torch.save`.",
+}
+
+
+def leak_cause(track: Track, counts_up: bool) -> str:
+    if not track.path:
+        return "unknown_holder"
+    if track.fill is not None:
+        return "bound_too_large"
+    for trait in (
+        "traceback",
+        "graph",
+        "metric",
+        "lru_cache",
+        "view",
+        "weights",
+        "hook",
+        "workspace",
+    ):
+        if trait in track.traits:
+            return {"lru_cache": "cache", "weights": "weight_copies"}.get(trait, trait)
+    if _is_cache(track):
+        return "cache"
+    return "container" if counts_up else "growing_tensor"
+
+
+def leak_fix(track: Track, counts_up: bool, device: str) -> str:
+    if not track.path:
+        return (
+            "The holder could not be reached from Python: it may be an extension or another "
+            "thread. Start from the allocating line."
+        )
+    if track.fill is not None:
+        return "The container is bounded, but will not fit when full: lower its bound."
+    if track.path.startswith("Out["):
+        return (
+            "The notebook keeps each cell's result: end the cell with `;` and free the old ones "
+            "with `%reset -f out`."
+        )
+    if "graph" in track.traits and "traceback" not in track.traits:
+        return graph_fix(track)
+    for trait, fix in _BY_TRAIT.items():
+        if trait in track.traits:
+            return fix
+    if not counts_up:
+        return "Each `cat` makes this tensor longer: keep a running summary, or only its last rows."
+    keep = "Keep a number" if device == "cpu" else "Keep a number or a CPU copy"
+    moves = "" if device == "cpu" else " A CPU copy only moves the growth to host RAM."
+    if "hook" in track.traits:
+        return (
+            f"Register the hook once and `remove()` it when done. {keep}, not every output.{moves}"
+        )
+    if _is_cache(track):
+        return "Bound the dict, evicting old keys, or recompute the value instead of keeping it."
+    return f"{keep}, or bound the list.{moves}"
+
+
+def _is_cache(track: Track) -> bool:
+    """With containers inside containers, it is seldom the dict that grows."""
+    return "keyed" in track.traits and track.path.count("[*]") == 1
+
+
+def graph_fix(track: Track) -> str:
+    if "[*]" in track.path and "carried" not in track.traits:
+        return "Keep `.item()` or `.detach()` of the tensor: as it is, it keeps its autograd graph."
+    return (
+        "Cut the autograd graph that this variable carries from step to step: use `.item()` for "
+        "a running total, `.detach()` for carried state (and drop `retain_graph=True`), and "
+        "`torch.no_grad()` around a moving average."
+    )
+
+
+def residue_fix(track: Track, device: str) -> str:
+    if "metric" in track.traits or "traceback" in track.traits:
+        return leak_fix(track, True, device)
+    fix = "Clear or delete it when evaluation ends, and keep only the numbers that you report."
+    if "graph" in track.traits:
+        fix = f"Evaluate under `torch.no_grad()`: the results keep their autograd graphs. {fix}"
+    return fix
+
+
+def holder_note(tracks: list[Track], series: DeviceSeries) -> str:
+    tensors, size = sum(t.tensors[-1] for t in tracks), sum(t.bytes[-1] for t in tracks)
+    note = f"{count_of(tensors, 'tensor')}, {format_size(size)}"
+    note += f" at step {series.step_at(tracks[0].rows[-1]):,}"
+    return f"{note}, through its autograd graph" if "graph" in tracks[0].traits else note

@@ -1,0 +1,199 @@
+"""Leaks: holders that keep growing. One that grows only in evaluation is eval residue."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from memprof.analysis.detectors import leak_advice
+from memprof.analysis.detectors.capacity import ends_too_late, headroom, runs_out
+from memprof.analysis.detectors.cycle_garbage import has_garbage
+from memprof.analysis.detectors.growth import Growth, growth_of
+from memprof.analysis.detectors.tracks import Track, tracks_of
+from memprof.analysis.finding import Finding, Severity
+from memprof.common.units import KIB, format_size
+from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import PHASES, TRAINING_PHASES, Site
+
+NOTEWORTHY_RATE = KIB
+OPTIMIZER_PHASES = ("optimizer_init", "optimizer_step")
+_OWNER = re.compile(r"(.+)\.[^.]+|(.+)\[\"[^\"]+\"\]")
+
+
+def find_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
+    groups = growing_groups(recording, series)
+    if groups:
+        room = headroom(recording, series)
+        total_rate = sum(growth.per_step for group in groups for growth in group)
+        steps_left = None if room is None else int(room / total_rate)
+        for group in groups:
+            yield leak_finding(group, recording, series, steps_left)
+
+
+def growing_groups(recording: Recording, series: DeviceSeries) -> list[list[Growth]]:
+    """Holders without bound, those that grow together in one group, the largest first in each."""
+    tracks = tracks_of(recording, series)
+    growths = []
+    for track in tracks:
+        if not track.path and has_garbage(recording, series):
+            continue
+        growth = growth_of(track, series)
+        if growth is None:  # evaluations are few, so two are enough
+            growth = growth_of(track, series, least_rises=2)
+            if growth is None or not growth.counts_up or not grows_in_eval(growth, series):
+                continue
+        # A graph's few bytes are a host leak, and a few bytes now and then may be chance.
+        is_doubtful = "graph" in track.traits or growth.period is None
+        if is_doubtful and growth.per_step < NOTEWORTHY_RATE:
+            continue
+        if not _fits_when_full(growth, recording, series):
+            growths.append(_named(growth, tracks, series))
+    return grouped(growths)
+
+
+def grouped(growths: list[Growth]) -> list[list[Growth]]:
+    groups: list[list[Growth]] = []
+    for growth in sorted(growths, key=lambda growth: -growth.per_step):
+        group = next((group for group in groups if _together(group[0], growth)), None)
+        if group is None:
+            groups.append([growth])
+        else:
+            group.append(growth)
+    return groups
+
+
+def grows_in_eval(growth: Growth, series: DeviceSeries) -> bool:
+    """Whether it grew between just those looks that have an evaluation between them."""
+    track = growth.track
+    if "eval" not in series.phases or "weights" in track.traits or growth.period == 1:
+        return False
+    evaluations = np.diff(np.searchsorted(np.unique(series.phases["eval"].rows), growth.rows))
+    in_step = ((evaluations > 0) == (np.diff(growth.amounts) > 0)).all()
+    return bool(in_step) and track.phase in (None, "eval")
+
+
+def _fits_when_full(growth: Growth, recording: Recording, series: DeviceSeries) -> bool:
+    fill, size = growth.track.fill, growth.track.bytes[-1]
+    if not fill:
+        return False
+    room = headroom(recording, series)
+    return room is None or size / fill - size <= room
+
+
+def _named(growth: Growth, tracks: list[Track], series: DeviceSeries) -> Growth:
+    """What no walk reached is put down to a growing graph: some nodes hide what they keep."""
+    if not growth.track.path:
+        graphs = [t for t in tracks if t.path and growth_of(t, series, of_nodes=True)]
+        if len(graphs) == 1:
+            growth.track.path, growth.track.scope = graphs[0].path, graphs[0].scope
+            growth.track.traits = graphs[0].traits
+    return growth
+
+
+def _together(one: Growth, other: Growth) -> bool:
+    if one.track.scope != other.track.scope or not one.track.path or not other.track.path:
+        return False
+    if one.rose[-3:] != other.rose[-3:] or one.period != other.period:
+        return one.track.path == other.track.path
+    return _owner(one.track.path) == _owner(other.track.path)
+
+
+def _owner(path: str) -> str:
+    """`metric` for `metric.preds[*]`; a container that is itself a variable is its own owner."""
+    container = path.partition("[*]")[0]
+    match = _OWNER.fullmatch(container)
+    return (match[1] or match[2]) if match else container
+
+
+def leak_finding(
+    group: list[Growth], recording: Recording, series: DeviceSeries, steps_left: int | None
+) -> Finding:
+    main, device = group[0], series.device.name
+    track, rate = main.track, sum(growth.per_step for growth in group)
+    in_eval = grows_in_eval(main, series)
+    phase = "eval" if in_eval else _phase(group, series)
+    severity: Severity = "warning" if rate >= NOTEWORTHY_RATE else "note"
+    if severity == "warning" and ends_too_late(recording, series, steps_left):
+        severity = "error"
+    if severity == "note":
+        steps_left = None
+    if in_eval:
+        evaluations = np.unique(series.phases["eval"].rows)
+        count = np.count_nonzero((evaluations >= main.rows[0]) & (evaluations < main.rows[-1]))
+        each = format_size(sum(growth.total for growth in group) / count)
+        summary = f"Eval residue: each evaluation leaves {each} more behind."
+        fix = leak_advice.residue_fix(track, device)
+    else:
+        where = f", in phase {phase}" if phase else ""
+        summary = f"Leak: {_rate_in_words(rate, main.period)}{where}."
+        fix = leak_advice.leak_fix(track, main.counts_up, device)
+    others = [growth.track.path for growth in group[1:] if growth.track.path != track.path]
+    since_last_look = len(series) - 1 - int(main.rows[-1])
+    if main.period:
+        since_last_look += (int(main.rows[-1]) - main.onset) % main.period
+        since_last_look -= since_last_look % main.period
+    size = round(sum(growth.total for growth in group) + rate * since_last_look)
+    return Finding(
+        kind="eval_residue" if in_eval else "leak",
+        severity=severity,
+        cause=leak_advice.leak_cause(track, main.counts_up),
+        summary=summary + runs_out(series, steps_left),
+        fix=f"{fix} Saves {format_size(size)} so far." if track.path else fix,
+        phase=phase,
+        step=series.step_at(main.onset - (main.period != 1 and phase not in TRAINING_PHASES)),
+        bytes=size,
+        bytes_per_step=round(rate),
+        period=main.period,
+        steps_left=steps_left,
+        sites=_merged_sites(group),
+        holder=track.path or None,
+        _holder_note=leak_advice.holder_note([g.track for g in group], series)
+        if track.path
+        else None,
+        _details=[("also", ", ".join(others[:4]))] if others else [],
+        _rows=(int(main.rows[0]), len(series) - 1),
+    )
+
+
+def _rate_in_words(rate: float, period: int | None) -> str:
+    if period is None:
+        return f"{format_size(rate)} a step on average, at irregular steps"
+    if period == 1:
+        return f"{format_size(rate)} every step"
+    return f"{format_size(rate * period)} every {period:,} steps"
+
+
+def _phase(group: list[Growth], series: DeviceSeries) -> str | None:
+    """The allocating line's phase, unless a phase that lines cannot tell keeps just this much."""
+    growth, total = group[0], sum(member.total for member in group)
+    first, last = int(growth.rows[0]), int(growth.rows[-1])
+
+    def keeps_it(name: str) -> bool:
+        phase = series.phases[name]
+        kept = phase.net[(phase.rows > first) & (phase.rows <= last)].sum()
+        return bool(abs(kept - total) <= 0.25 * total)
+
+    phase = growth.track.phase
+    # A step's own phases free each other's tensors, so what they keep says nothing.
+    unsure = PHASES if phase else (*TRAINING_PHASES, "other")
+    candidates = [name for name in series.phases if name not in unsure]
+    if phase in OPTIMIZER_PHASES:  # both have the same lines
+        candidates += [name for name in OPTIMIZER_PHASES if name in series.phases]
+    if named := [name for name in candidates if keeps_it(name)]:
+        return named[0]
+    if phase is not None and growth.period == 1 and phase in series.phases:
+        rows = series.phases[phase].rows
+        if 2 * np.count_nonzero((rows > first) & (rows <= last)) < last - first:
+            return "other"  # the line comes after an evaluation that most steps skip
+    return phase
+
+
+def _merged_sites(group: list[Growth]) -> list[Site]:
+    weights: Counter[tuple[str, int]] = Counter()
+    sites = {}
+    for growth in group:
+        for rank, site in enumerate(growth.track.sites):
+            weights[site.file, site.line] += growth.total // (rank + 1)
+            sites[site.file, site.line] = site
+    return [sites[key] for key, _ in weights.most_common(5)]

@@ -1,0 +1,1 @@
+"""The Python entry points, and the gate that `memprof run` applies to their results."""

@@ -1,0 +1,85 @@
+"""`--fail-on` and `--max-memory`: a memory gate for CI."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from memprof.analysis.finding import KINDS
+from memprof.common.errors import InputError
+from memprof.common.units import format_size, parse_size
+
+if TYPE_CHECKING:  # it imports NumPy, which has to wait for the program's own settings
+    from memprof.analysis.analyze import Analysis
+
+PEER_WAIT_SECONDS = 1800.0
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class Gate:
+    kinds: set[str]
+    max_memory: int | None
+
+    @classmethod
+    def parse(cls, fail_on: str | None, max_memory: str | None) -> "Gate":
+        kinds = {kind.strip() for kind in fail_on.split(",")} if fail_on is not None else set()
+        if unknown := sorted(kinds - {*KINDS}):
+            raise InputError(
+                f"--fail-on: {unknown[0]!r} is not a kind of finding; use {', '.join(KINDS)}"
+            )
+        return cls(kinds, None if max_memory is None else parse_size(max_memory))
+
+    def reasons_to_fail(self, recording: Path) -> list[str]:
+        if not self.kinds and self.max_memory is None:
+            return []
+        analysis = _whole_run(recording)
+        if analysis is None:
+            return []
+        reasons = [
+            f"--fail-on {finding.kind}: {finding.summary}"
+            for finding in analysis.problems
+            if finding.kind in self.kinds
+        ]
+        # A gate that cannot measure must not pass.
+        reasons += [
+            f"the gate could not judge rank {peer.rank}, whose status is {peer.status}"
+            for peer in analysis.recordings
+            if peer.status != "finished"
+        ]
+        if self.max_memory is None:
+            return reasons
+        limit = f"--max-memory {format_size(self.max_memory)}"
+        if not analysis.devices:
+            reasons.append(f"{limit}: no memory was measured, since the program used no tensors")
+        for device in analysis.devices:
+            peak = device.peak_reserved or device.peak_allocated
+            where = f"{device.name} of rank {device.rank}"
+            if peak is None:
+                reasons.append(f"{limit}: the peak on {where} could not be measured")
+            elif peak > self.max_memory:
+                reasons.append(f"{limit}: the peak on {where} was {format_size(peak)}")
+        return reasons
+
+
+def _whole_run(recording: Path) -> "Analysis | None":
+    """The run once every rank has ended, or None if judging it is left to a lower rank.
+
+    A launcher stops all ranks when one fails, so an early exit could cut off a checkpoint.
+    """
+    from memprof.analysis.analyze import analyze
+    from memprof.recording.follow import Follower
+    from memprof.recording.reader import Reader
+    from memprof.runtime.report_process import make_report
+
+    run, own = Follower(recording), Reader(recording).read()
+    recordings = run.read()
+    if own.header.parent is None and recordings[0].rank < own.rank:
+        return None
+    deadline = time.monotonic() + PEER_WAIT_SECONDS
+    while any(r.status == "running" for r in recordings) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        recordings = run.read()
+    if len(recordings) > 1:  # the last rank to end may be stopped before it has written this
+        make_report(recording, print_it=False)
+    return analyze(recordings)

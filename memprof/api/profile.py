@@ -1,0 +1,147 @@
+"""`memprof.profile()`: the way in for a loop of one's own."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from memprof.common.errors import InputError
+from memprof.common.messages import warn
+from memprof.runtime import profiler
+
+if TYPE_CHECKING:
+    from memprof.api.run import Run
+    from memprof.capture.recorder import Recorder
+
+_REPEATS_BEFORE_HINT = 2
+
+
+class _Habit:
+    """What is needed to notice a new `profile()` on every step."""
+
+    place: tuple[str, int] | None = None
+    repeats = 0
+    has_hinted = False
+
+
+def profile(output_dir: str | os.PathLike[str] | None = None) -> "Profile":
+    """Profile one step or a whole loop. Recordings go to `output_dir`, or `memprof-runs/`."""
+    caller = sys._getframe(1)
+    return Profile(
+        profiler.checked_folder(output_dir), (caller.f_code.co_filename, caller.f_lineno)
+    )
+
+
+class Profile:
+    def __init__(
+        self, output_dir: str | os.PathLike[str] | None, place: tuple[str, int] | None
+    ) -> None:
+        self._output_dir = output_dir
+        self._place = place
+        self._profiler: profiler.Profiler | None = None
+        self._started = self._in_step = False
+        self._depth = 0
+
+    def __enter__(self) -> "Profile":
+        self._start()
+        self._depth += 1
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._depth -= 1
+        if not self._depth:
+            if error is None:
+                self._hint_if_habit()
+            self._stop(error)
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Mark one step. The first use starts profiling, which lasts until `stop()` or exit."""
+        self._start()
+        active = self._profiler
+        if active is None or self._in_step:
+            yield
+            return
+        self._in_step = True
+        active.tell(self._begin_step)
+        try:
+            yield
+        except Exception as error:
+            active.error_passed(error)
+            raise
+        finally:
+            self._in_step = False
+        active.tell(self._end_step)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Book everything inside under a phase of your own."""
+        if not isinstance(name, str) or not name:
+            raise TypeError("a phase needs a name, as a string")
+        self._start()
+        active = self._profiler
+        if active is None:
+            yield
+            return
+        active.tell(lambda recorder: recorder.machine.enter(name[:60], entry="phase"))
+        try:
+            yield
+        except Exception as error:
+            active.error_passed(error)
+            raise
+        finally:
+            active.tell(lambda recorder: recorder.machine.leave(name[:60]))
+
+    def stop(self) -> None:
+        """End profiling, print the summary and write the report."""
+        self._stop(None)
+
+    @property
+    def run(self) -> "Run":
+        """What has been recorded so far."""
+        from memprof.analysis.analyze import analyze_nothing
+        from memprof.api.run import Run, load
+
+        if self._profiler is not None:
+            return load(self._profiler.path)
+        if self._started or profiler.is_disabled():
+            return Run(analyze_nothing("Nothing was recorded: memprof was off."))
+        raise InputError("nothing has been profiled yet: use `with prof:` or `with prof.step():`")
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._profiler = profiler.acquire(self._output_dir, earlier=self._profiler)
+
+    def _stop(self, error: BaseException | None) -> None:
+        if self._started and self._profiler is not None:
+            self._started = False
+            self._profiler.tell(lambda recorder: recorder.machine.step_owners.discard(id(self)))
+            self._profiler.release(error)
+
+    def _begin_step(self, recorder: "Recorder") -> None:
+        recorder.machine.step_owners.add(id(self))
+        recorder.machine.step_begins(by_framework=False)
+
+    def _end_step(self, recorder: "Recorder") -> None:
+        recorder.machine.step_ends()
+
+    def _hint_if_habit(self) -> None:
+        active = self._profiler
+        if active is None or active.users > 1 or active.journal.rows != 1:
+            return
+        _Habit.repeats = _Habit.repeats + 1 if _Habit.place == self._place else 1
+        _Habit.place = self._place
+        if _Habit.repeats >= _REPEATS_BEFORE_HINT and not _Habit.has_hinted:
+            _Habit.has_hinted = True
+            warn(
+                "a new profile() on every step makes a new report each time, and cannot see "
+                "leaks. Call `prof = memprof.profile()` once, then `with prof.step():` each step."
+            )

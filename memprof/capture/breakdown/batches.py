@@ -1,0 +1,61 @@
+"""Follows the inputs of training passes, and records those of steps whose peak stands out."""
+
+import math
+
+from memprof.capture.core import tensors
+from memprof.capture.core.event_log import Journal
+from memprof.capture.core.meter import PEAK
+from memprof.capture.core.stacks import calling_sites, current_stack
+from memprof.capture.phases.machine import Inputs, Totals
+from memprof.recording import schema
+from memprof.sources.source import Stack
+
+LARGE_BATCH = 1.3  # times the largest so far
+NEW_PEAK = 1.02
+
+
+class BatchWatch:
+    def __init__(self, journal: Journal) -> None:
+        self.inputs: schema.Shapes = {}  # of this step's largest pass
+        self.elements = 0  # in all of this step's passes
+        self.sites: list[schema.Site] = []  # of a large batch's activations
+        self._journal = journal
+        self._input_elements = self._largest_in_step = self._most_elements = self._peak = 0
+        self._largest_inputs: schema.Shapes = {}
+        self._stack: Stack = ()
+
+    def pass_began(self, inputs: Inputs, elements: int) -> bool:
+        """True if this batch is much larger than any before it."""
+        if elements > self._largest_in_step:
+            self._largest_in_step = elements
+            if elements != self._input_elements:
+                self._input_elements, self.inputs = elements, tensors.shapes_of(inputs)
+        if elements <= self._most_elements and self._stack:
+            return False
+        is_large = _outgrows(self.inputs, self._largest_inputs)
+        self._most_elements, self._largest_inputs = elements, self.inputs
+        self._stack = current_stack()
+        return is_large
+
+    def write_if_notable(self, totals: Totals) -> None:
+        passes = (totals[phase] for phase in ("forward", "backward") if phase in totals)
+        peak = max((values[PEAK] for stretch in passes for values in stretch.values()), default=0)
+        if self._journal.rows == 1 or peak > self._peak * NEW_PEAK > 0:
+            self._peak = peak
+            sites = {(s.file, s.line): s for s in (*self.sites[:2], *calling_sites(self._stack))}
+            self._journal.event(schema.Batch(self.inputs, list(sites.values())))
+        self.sites = []
+
+    def step_ended(self) -> None:
+        self.elements = self._largest_in_step = 0
+
+    def forget_steps(self) -> None:
+        self._peak = self._most_elements = 0
+
+
+def _outgrows(shapes: schema.Shapes, largest: schema.Shapes) -> bool:
+    """Input by input, since a long text is nothing beside an image's pixels."""
+    return any(
+        math.prod(shape) > LARGE_BATCH * math.prod(largest.get(name, [0]))
+        for name, shape in shapes.items()
+    )

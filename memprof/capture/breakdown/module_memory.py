@@ -1,0 +1,222 @@
+"""A close look at a few steps: memory per module, and when in backward the gradients arrive."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import class_name
+from memprof.capture.core.meter import END, PEAK, Meter, Stretch
+from memprof.capture.core.model_state import State, count_state, local_parts
+from memprof.capture.core.models import Known, Models, parameters_of
+from memprof.capture.phases.machine import PhaseMachine
+from memprof.recording.schema import Modules, ModuleUse
+from memprof.sources import torch_private
+
+MOST_MODULES = 48
+MOST_CALLS = 20_000
+_INDEX = re.compile(r"(?:(?<=\.)|^)\d+(?=\.|$)")
+
+
+@dataclass
+class _Call:
+    key: int
+    start: dict[int, int]
+    highest: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class Output:
+    """One tensor that the model returned, without its values."""
+
+    name: str
+    shape: list[int]
+    element_size: int
+    is_float: bool
+    device: str
+
+
+class Sampler:
+    def __init__(self, machine: PhaseMachine, meter: Meter, models: Models) -> None:
+        self.active = False
+        self.row = 0
+        self.outputs: list[Output] = []  # of the last sampled pass
+        self.gradients_at_peak: dict[str, int] = {}  # of backward, by device name
+        self._machine = machine
+        self._meter = meter
+        self._models = models
+        self._open: list[_Call] = []
+        self._calls = 0
+        self._roots: dict[int, Known] = {}
+        self._kept: Counter[tuple[int, int]] = Counter()  # by module id and device
+        self._rises: dict[tuple[int, int], int] = {}
+        self._handles: list[Any] = []
+        self._gradients: Counter[str] = Counter()
+        self._highest: dict[int, int] = {}
+        self._backwards = 0
+
+    @property
+    def watches_modules(self) -> bool:
+        """Only the first micro-batch, whose activations are one batch's."""
+        if not self.active or self._backwards or self._calls >= MOST_CALLS:
+            return False
+        return self._machine.passes is not None and self._machine.phase != "eval"
+
+    @property
+    def in_first_micro_batches(self) -> bool:
+        return self.active and self._backwards < 2
+
+    def begin(self, row: int) -> None:
+        self.active, self.row = True, row
+        self._calls = self._backwards = 0
+        self._roots, self._kept, self._rises, self._highest = {}, Counter(), {}, {}
+
+    def forget_eval(self) -> None:
+        """The passes sampled so far turned out to be evaluation."""
+        if self.active and not self._backwards:
+            self.begin(self.row)
+
+    def end(self) -> list[Modules]:
+        self.active = False
+        self.backward_ends()
+        roots = [root for known in self._roots.values() if (root := known.ref()) is not None]
+        found = [self._modules_on(device, roots) for device in self._meter.sources]
+        return [modules for modules in found if modules.modules]
+
+    # Forward
+
+    def module_begins(self, module: Any, outermost: bool) -> bool:
+        if outermost:
+            self._open.clear()
+            known = self._models.find(module)
+            if known is not None and known.has_weights:
+                self._roots[id(module)] = known
+        self._calls += 1
+        if self._calls > MOST_CALLS or (not outermost and not self._open):
+            return False
+        stretch = self._split()
+        self._open.append(_Call(id(module), {d: values[END] for d, values in stretch.items()}))
+        return True
+
+    def module_ends(self, output: Any) -> None:
+        if not self._open:
+            return
+        stretch = self._split()
+        call = self._open.pop()
+        for device, start in call.start.items():
+            if device in stretch and start >= 0:
+                key = (call.key, device)
+                self._kept[key] += stretch[device][END] - start
+                if call.highest[device] >= 0:
+                    self._rises[key] = max(self._rises.get(key, 0), call.highest[device] - start)
+        passes = self._machine.passes
+        if not self._open and passes is not None and passes.mode != "no_gradients":
+            self.outputs = _describe(output) or self.outputs
+
+    def _split(self) -> Stretch:
+        stretch = self._machine.split()
+        for call in self._open:
+            for device, values in stretch.items():
+                call.highest[device] = max(call.highest.get(device, -1), values[PEAK])
+        return stretch
+
+    # Backward
+
+    def backward_begins(self, roots: Any) -> None:
+        if self.active:
+            self._backwards += 1
+            # The first two micro-batches show both cases: without gradients, and with them.
+            if self._backwards <= 2:
+                self._gradients = count_state(self._models, self.row).gradients
+                self.watch_gradients(roots)
+
+    def watch_gradients(self, roots: Any) -> None:
+        """Hooks go on the graph's nodes, which die with it, and not on the parameters."""
+        if not self.active or self._backwards > 2:
+            return
+        with torch_private.no_torch_function():
+            for node in tensors.gradient_nodes(roots):
+                self._hook_first_gradient(node)
+
+    def backward_ends(self) -> None:
+        if self.active and 0 < self._backwards <= 2:
+            self._note_peak()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _hook_first_gradient(self, node: Any) -> None:
+        weight = node.variable
+        if not issubclass(type(weight), torch.nn.Parameter) or tensors.grad_of(weight) is not None:
+            return
+        storages = tensors.storages_of(weight)
+        if not storages:
+            return
+        # A weight may be a view into a larger buffer; its gradient is not.
+        size = min(sum(s.nbytes() for s in storages), tensors.own_bytes(weight))
+        device = tensors.key_of(storages[0])[0]
+
+        @torch_private.never_compiled
+        def arrived(*_: Any) -> None:
+            self._gradients[device] += size
+            self._note_peak()
+
+        self._handles.append(node.register_hook(arrived))
+
+    def _note_peak(self) -> None:
+        for index, now in self._meter.read().items():
+            if now.peak_allocated > self._highest.get(index, 0):
+                self._highest[index] = now.peak_allocated
+                name = self._meter.sources[index].name
+                self.gradients_at_peak[name] = self._gradients[name]
+
+    # The table
+
+    def _modules_on(self, device: int, roots: list[Any]) -> Modules:
+        name = self._meter.sources[device].name
+        folded: dict[tuple[str, str], ModuleUse] = {}
+        named = {id(m): (n, m) for root in roots for n, m in _named_modules(root, len(roots) > 1)}
+        for key, (path, module) in named.items():
+            if (key, device) not in self._kept:
+                continue
+            kind = class_name(type(module))
+            use = folded.setdefault(
+                (_INDEX.sub("*", path), kind), ModuleUse(path, kind, 0, 0, 0, None)
+            )
+            use.copies += 1
+            use.name = path if use.copies == 1 else _INDEX.sub("*", path)
+            use.parameters += _weight_bytes(module, name)
+            use.activations += max(self._kept[key, device], 0)
+            if (key, device) in self._rises:
+                use.peak = max(use.peak or 0, self._rises[key, device])
+        uses = [use for use in folded.values() if use.activations or use.parameters]
+        uses.sort(key=lambda use: -max(use.activations, use.peak or 0))
+        return Modules(device, uses[:MOST_MODULES])
+
+
+def _named_modules(root: Any, with_prefix: bool) -> list[tuple[str, Any]]:
+    kind = class_name(type(root))
+    return [
+        (f"{kind}.{name}" if name and (with_prefix or name[0].isdigit()) else name or kind, module)
+        for name, module in torch.nn.Module.named_modules(root)
+    ]
+
+
+def _weight_bytes(module: Any, device: str) -> int:
+    state = State()
+    with torch_private.no_torch_function():
+        parts = [part for p in parameters_of(module) for part in local_parts(p)]
+        state.count(state.parameters, parts)
+        # Under FSDP and ZeRO, weights are views into one buffer that many modules share.
+        return min(state.parameters[device], sum(map(tensors.own_bytes, parts)))
+
+
+def _describe(output: Any) -> list[Output]:
+    with torch_private.no_torch_function():
+        return [
+            Output(name, shape, t.element_size(), t.is_floating_point(), tensors.device_name(t))
+            for name, t in tensors.tensors_in(output, "output", depth=2)
+            for shape in tensors.shapes_of([(name, t)]).values()
+        ]

@@ -1,0 +1,1 @@
+"""Reads counters and tensors, and writes events."""

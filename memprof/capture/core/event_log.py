@@ -1,0 +1,85 @@
+"""The one way into the recording. It also keeps the recent past, for warnings during the run."""
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from memprof.common.messages import warn
+from memprof.recording import schema
+from memprof.recording.codec import encode_event
+from memprof.recording.writer import Writer
+
+if TYPE_CHECKING:
+    from memprof.recording.model import Recording
+
+MOST_PHASES = 64
+RECENT_BYTES = 4 * 2**20
+_DECLARATIONS = (schema.Device, schema.PhaseName, schema.Identity, schema.Settings, schema.Modules)
+
+
+class Journal:
+    def __init__(self, writer: Writer, header: schema.Header) -> None:
+        self.writer = writer
+        self.header = header
+        self.step = 0  # the last finished step, as the framework numbers it
+        self.rows = 0
+        self._declarations: deque[bytes] = deque(maxlen=512)
+        self._recent: deque[bytes] = deque()
+        self._recent_bytes = 0
+        self._devices: dict[str, int] = {}
+        self._phases = {name: index for index, name in enumerate(schema.PHASES)}
+        self._notices: set[str] = set()
+
+    def device_index(self, name: str) -> int:
+        return self._devices.setdefault(name, len(self._devices))
+
+    def phase_index(self, name: str) -> int:
+        if name not in self._phases:
+            if len(self._phases) >= MOST_PHASES:
+                self.notice(f"Phase names after the first {MOST_PHASES} are booked as `other`.")
+                return self._phases["other"]
+            self._phases[name] = len(self._phases)
+            self.event(schema.PhaseName(self._phases[name], name))
+        return self._phases[name]
+
+    def notice(self, text: str) -> None:
+        """Say, once, what cannot be measured, and keep it for the report."""
+        if text not in self._notices:
+            self._notices.add(text)
+            warn(text)
+            self.event(schema.Notice(text))
+
+    def event(self, event: schema.Event) -> None:
+        line = self._stamped(event)
+        self.writer.append(line)
+        if isinstance(event, _DECLARATIONS):
+            self._declarations.append(line)
+        else:
+            self._remember(line)
+
+    def sample(self, event: schema.Event) -> None:
+        """An event from the background thread, which leaves the recent past alone."""
+        self.writer.append(self._stamped(event))
+
+    def write_rows(self, lines: bytes) -> None:
+        self.writer.append(lines)
+        self._remember(lines)
+
+    def recent(self) -> "Recording":
+        # It loads NumPy, which must wait until the program has set its thread counts.
+        from memprof.recording.parser import Parser
+
+        parser = Parser(self.header, self.writer.path)
+        for line in b"".join([*self._declarations, *self._recent]).splitlines():
+            parser.feed(line)
+        return parser.recording()
+
+    def _stamped(self, event: schema.Event) -> bytes:
+        event.step, event.time = self.step, round(time.time(), 3)
+        return encode_event(event)
+
+    def _remember(self, lines: bytes) -> None:
+        self._recent.append(lines)
+        self._recent_bytes += len(lines)
+        while self._recent_bytes > RECENT_BYTES:
+            self._recent_bytes -= len(self._recent.popleft())

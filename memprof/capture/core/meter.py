@@ -1,0 +1,224 @@
+"""Reads every device in use, and cuts time into stretches with their own peaks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import all_instances
+from memprof.capture.core.event_log import Journal
+from memprof.recording.schema import Device
+from memprof.sources import torch_private
+from memprof.sources.accelerator import AcceleratorDevices, accelerator_kind
+from memprof.sources.cpu import CensusSource, CpuSource
+from memprof.sources.cuda import CudaDevices, gpu_may_appear
+from memprof.sources.source import Blocks, Reading, Source
+
+# By device index: the values of schema.PHASE_COLUMNS.
+Stretch = dict[int, list[int]]
+PEAK, END, PEAK_RESERVED, END_RESERVED, NET = range(5)
+
+
+def extend(earlier: Stretch, later: Stretch) -> None:
+    for device, values in later.items():
+        totals = earlier.get(device)
+        if totals is None:
+            earlier[device] = values.copy()
+        else:
+            totals[:] = (
+                max(totals[PEAK], values[PEAK]),
+                values[END],
+                max(totals[PEAK_RESERVED], values[PEAK_RESERVED]),
+                values[END_RESERVED],
+                totals[NET] + values[NET],
+            )
+
+
+def highest_by_device(totals: dict[str, Stretch]) -> dict[int, int]:
+    """Where peaks are unknown, the end of a phase is the highest point seen."""
+    highest: dict[int, int] = {}
+    for stretch in totals.values():
+        for device, values in stretch.items():
+            highest[device] = max(highest.get(device, 0), values[PEAK], values[END])
+    return highest
+
+
+def _accelerator() -> CudaDevices | AcceleratorDevices:
+    kind = accelerator_kind()
+    return CudaDevices() if kind in (None, "cuda") else AcceleratorDevices(str(kind))
+
+
+class Meter:
+    """Decides which devices are measured, and reads them."""
+
+    def __init__(
+        self, journal: Journal, host_limit: int, census: Callable[[], tuple[int, int]]
+    ) -> None:
+        self.sources: dict[int, Source] = {}
+        # The same, and in a run on an accelerator also its CPU tensors, which have no phases.
+        self.watched: dict[int, Source] = {}
+        self.latest: dict[int, Reading] = {}
+        self.host_index: int | None = None
+        self._journal = journal
+        self._host_limit = host_limit
+        self._census = census
+        self._gpus = _accelerator()
+        self._cpu: CpuSource | CensusSource | None = None
+        self._host: CpuSource | None = None
+        self._declared: set[int] = set()
+        self._tracing = self._inputs_bypass_counter = self._cpu_has_model = False
+        self._unmeasured = "unknown"
+        self.find_gpus()
+        # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
+        if not self.sources and not gpu_may_appear():
+            self._start_cpu()
+
+    @property
+    def has_gpu(self) -> bool:
+        return any(source is not self._cpu for source in self.sources.values())
+
+    def find_gpus(self, in_use: Iterable[str] = ()) -> None:
+        for source in self._gpus.new_sources(in_use):
+            self._add(source)
+            if not self._cpu_has_model and not self._journal.rows:
+                self._stop_cpu()
+        if self._gpus.shortfall:
+            self._journal.notice(self._gpus.shortfall)
+
+    def model_runs_on(self, devices: set[str]) -> None:
+        """Called with the devices of each new model's parameters."""
+        self.find_gpus(devices)
+        kinds = {name.partition(":")[0] for name in devices} - {"meta"}
+        accelerators = kinds - {"cpu"}
+        if accelerators and not self.has_gpu:
+            self._unmeasured = min(name for name in devices if name.startswith(min(accelerators)))
+            if not self._gpus.shortfall:
+                self._journal.notice(
+                    f"The {min(accelerators)} device is not supported, so its memory is not "
+                    "measured. Steps and host memory are still recorded."
+                )
+        if accelerators:
+            self._stop_cpu()
+        elif "cpu" in kinds and (not self.has_gpu or not self._journal.rows):
+            self._cpu_has_model = True
+            if self._cpu is None:
+                self._start_cpu()
+
+    def step_ended(self) -> None:
+        """Takes the measurements that are made once a step."""
+        self._gpus.step_ended()
+        if self.host_index is None and self._cpu is None and self.has_gpu:
+            self.host_index = self._journal.device_index("host")
+            self._host = CpuSource.start(self._host_limit)
+            if self._host is not None:
+                self._host.trace(self._tracing)
+                self.watched = {**self.watched, self.host_index: self._host}
+        if self._host is not None:
+            self._latest_host = self._host.read()
+
+    def at_step_end(self, index: int) -> Reading:
+        """The last reading of anything that is watched."""
+        return self._latest_host if index == self.host_index else self.latest[index]
+
+    def traced_blocks(self, index: int, sample: Iterable[int] = ()) -> Blocks | None:
+        blocks = self.watched[index].traced_blocks(sample)
+        if index == self.host_index and isinstance(self._gpus, CudaDevices):
+            return {**(blocks or {}), **self._gpus.pinned_blocks()}
+        return blocks
+
+    def adopt_everything(self) -> None:
+        if isinstance(self._cpu, CpuSource):
+            self.adopt(all_instances(torch.Tensor))
+
+    def adopt_inputs(self, inputs: list[tuple[str, Any]]) -> None:
+        """Batches from workers or NumPy bypass the counter. If the first do not, none will."""
+        if self._inputs_bypass_counter or self._journal.rows < 4:
+            self._inputs_bypass_counter |= self.adopt(tensor for _, tensor in inputs)
+
+    def adopt(self, found: Iterable[Any]) -> bool:
+        """Count those of these tensors that the CPU counter has missed. True if there were any."""
+        was_missed = False
+        if isinstance(self._cpu, CpuSource):
+            with torch_private.no_torch_function():
+                for tensor in found:
+                    for storage in tensors.storages_of(tensor):
+                        if storage.device.type == "cpu":
+                            was_missed |= self._cpu.adopt(storage)
+        return was_missed
+
+    def cut(self, ends_step: bool = False) -> Stretch:
+        if not self.sources or self._journal.rows < 2:
+            self.find_gpus()
+        stretch = {}
+        for index, source in self.sources.items():
+            now = source.cut()
+            if type(source) is CensusSource and (ends_step or self._journal.rows < 2):
+                now = source.count(self._journal.rows)
+            allocated, reserved, requested, peak, peak_reserved, _, _, _ = now
+            before = self.latest[index].requested
+            net = requested - before if before >= 0 <= requested else 0
+            stretch[index] = [peak, allocated, peak_reserved, reserved, net]
+            self.latest[index] = now
+        return stretch
+
+    def read(self) -> dict[int, Reading]:
+        return {index: source.read() for index, source in list(self.sources.items())}
+
+    def peek(self) -> list[Reading]:
+        return [source.peek() for source in self.sources.values()]
+
+    def declare(self, index: int) -> None:
+        """A device enters the recording with its first row; the CPU may be dropped before that."""
+        if index not in self._declared:
+            self._declared.add(index)
+            source, is_host = self.watched[index], index == self.host_index
+            self._journal.event(Device(index, source.name, source.model, source.capacity, is_host))
+            if isinstance(source, CensusSource):
+                self._journal.notice(
+                    "The C counter is not available (it needs Linux, and a C compiler at install "
+                    "time), so CPU peaks and allocating lines are unknown."
+                )
+
+    def declare_unmeasured(self) -> int:
+        index = self._journal.device_index(self._unmeasured)
+        if index not in self._declared:
+            self._declared.add(index)
+            self._journal.event(Device(index, self._unmeasured))
+        return index
+
+    def trace(self, on: bool) -> None:
+        if on != self._tracing:
+            self._tracing = on
+            for source in self.watched.values():
+                source.trace(on)
+
+    def close(self) -> None:
+        self._stop_cpu()
+        if self._host is not None:
+            self._host.close()
+        self._gpus.close()
+        self.sources, self.watched = {}, {}
+
+    def _add(self, source: Source) -> None:
+        index = self._journal.device_index(source.name)
+        self.latest[index] = source.read()
+        self.sources = {**self.sources, index: source}  # replaced whole: other threads read it
+        self.watched = {**self.watched, index: source}
+        if self._tracing:
+            source.trace(True)
+
+    def _start_cpu(self) -> None:
+        self._cpu = CpuSource.start(self._host_limit) or CensusSource(
+            self._census, self._host_limit
+        )
+        self.adopt_everything()
+        self._add(self._cpu)
+
+    def _stop_cpu(self) -> None:
+        if self._cpu is not None:
+            self.sources = {i: s for i, s in self.sources.items() if s is not self._cpu}
+            self.watched = {i: s for i, s in self.watched.items() if s is not self._cpu}
+            self.latest = {i: now for i, now in self.latest.items() if i in self.sources}
+            self._cpu.close()
+            self._cpu = None

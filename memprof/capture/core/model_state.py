@@ -1,0 +1,148 @@
+"""The bytes that models and optimizers own: parameters, gradients and optimizer state."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from memprof.capture.core import deepspeed_zero, tensors
+from memprof.capture.core.attributes import all_instances, class_name, instance_dict
+from memprof.capture.core.models import Models, optimized_by, parameters_of
+from memprof.sources import torch_private
+
+_ADAM_HOMES = ("torch.optim.adam", "torch.optim.adamw", "deepspeed.ops.adam.")
+
+
+@dataclass
+class State:
+    """Bytes by device name, with each storage counted once."""
+
+    parameters: Counter[str] = field(default_factory=Counter)
+    gradients: Counter[str] = field(default_factory=Counter)
+    optimizer_state: Counter[str] = field(default_factory=Counter)
+    storages: dict[tensors.StorageKey, int] = field(default_factory=dict)
+    weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    may_leak: set[tensors.StorageKey] = field(default_factory=set)  # among the storages
+    # The ids of weights that another thread trains. It may be freeing their gradients just now.
+    foreign: set[int] = field(default_factory=set)
+    # Only after a search: the parameters that get a gradient, and state that is yet to be created.
+    trainable: Counter[str] = field(default_factory=Counter)
+    to_come: Counter[str] = field(default_factory=Counter)
+    weight_width: int | None = None  # bytes of one element, in the largest trainable weight
+    optimizers: list[Any] = field(default_factory=list)
+
+    def count(self, category: Counter[str], found: Iterable[Any]) -> None:
+        for tensor in found:
+            for storage in tensors.storages_of(tensor):
+                key = tensors.key_of(storage)
+                if key not in self.storages:
+                    self.storages[key] = storage.nbytes()
+                    category[key[0]] += storage.nbytes()
+
+
+def count_state(models: Models, row: int, search: bool = False) -> State:
+    """With `search`, also what has not run yet, which takes a pass over every object."""
+    state = State(foreign=models.trained_elsewhere())
+    with torch_private.no_torch_function():
+        modules, wrappers = models.modules(row), models.zero_wrappers(row)
+        optimizers = models.optimizers(row)
+        weights = [p for module in modules for p in parameters_of(module)]
+        if search:
+            unused = all_instances(torch.nn.Parameter) + all_instances(torch.optim.Optimizer)
+            weights += filter(tensors.is_tensor, unused)
+            optimizers += [o for o in unused if "param_groups" in instance_dict(o)]
+            wrappers += [o for o in gc.get_objects() if deepspeed_zero.is_wrapper(o)]
+        optimized = [p for optimizer in optimizers for p in optimized_by(optimizer)]
+        masters = [p for wrapper in wrappers for p in deepspeed_zero.master_weights(wrapper)]
+        weights += filter(_is_parameter, optimized)
+        weights = list({id(p): p for p in weights}.values())
+        optimized += masters
+        state.weight_shapes = {tuple(tensors.shape_of(p)) for p in weights if _has_shape(p)}
+        state.count(state.parameters, (part for p in weights for part in local_parts(p)))
+        grads = (tensors.grad_of(p) for p in weights + optimized if id(p) not in state.foreign)
+        state.count(state.gradients, (grad for grad in grads if grad is not None))
+        for wrapper in wrappers:
+            state.count(state.gradients, deepspeed_zero.gradient_buffers(wrapper))
+        for module in filter(_copies_gradients, modules):
+            state.gradients += _local_bytes(filter(tensors.requires_grad, parameters_of(module)))
+        # What an optimizer updates in place of the model's own weights is a master copy.
+        state.count(state.optimizer_state, optimized)
+        for optimizer in optimizers:
+            _count_state_of(optimizer, state)
+        if search:
+            # A reference model may require gradients and never get any. ZeRO's are in buffers.
+            learning = {id(p): p for p in optimized if tensors.requires_grad(p)}
+            state.trainable = _local_bytes([] if masters else learning.values())
+            state.to_come = _moments_to_come(optimizers, masters)
+            largest = max(
+                filter(_has_shape, learning.values()), key=tensors.own_bytes, default=None
+            )
+            state.weight_width = None if largest is None else largest.element_size()
+            state.optimizers = optimizers
+    return state
+
+
+def local_parts(parameter: Any) -> list[Any]:
+    """A parameter, and the shard that ZeRO-3 or FSDP1 keeps while it is gathered or empty."""
+    attributes = instance_dict(parameter)
+    shard = attributes.get("ds_tensor", attributes.get(torch_private.FLAT_PARAMETER_SHARD))
+    return [parameter, shard] if tensors.is_tensor(shard) else [parameter]
+
+
+def _count_state_of(optimizer: Any, state: State) -> None:
+    """A list in an optimizer's state can grow for ever, unless it is bounded as L-BFGS's is."""
+    attributes = instance_dict(optimizer)
+    is_bounded = "history_size" in attributes.get("defaults", {})
+    for entry in list(attributes.get("state", {}).values()):
+        for name, tensor in tensors.tensors_in(entry, ""):
+            state.count(state.optimizer_state, [tensor])
+            if name.endswith("]") and not is_bounded:
+                state.may_leak.update(map(tensors.key_of, tensors.storages_of(tensor)))
+
+
+def _copies_gradients(module: Any) -> bool:
+    """DDP keeps a second copy of every gradient in its buckets, which Python cannot reach."""
+    is_ddp = issubclass(type(module), torch.nn.parallel.DistributedDataParallel)
+    return is_ddp and not instance_dict(module).get("gradient_as_bucket_view", True)
+
+
+def _local_bytes(weights: Iterable[Any]) -> Counter[str]:
+    """By elements, since many weights may be views into one buffer."""
+    sizes: Counter[str] = Counter()
+    for weight in filter(_has_shape, weights):
+        local = tensors.local_part(local_parts(weight)[-1])
+        sizes[tensors.device_name(local)] += local.numel() * local.element_size()
+    return sizes
+
+
+def _moments_to_come(optimizers: list[Any], masters: list[Any]) -> Counter[str]:
+    """The two moments that plain Adam has yet to create. Other optimizers' state is not guessed."""
+    waiting = {}
+    for optimizer in optimizers:
+        if not _is_adam(optimizer):
+            continue
+        state = {id(p): entry for p, entry in instance_dict(optimizer).get("state", {}).items()}
+        for weight in masters or filter(tensors.requires_grad, optimized_by(optimizer)):
+            entry = state.get(id(weight), {})
+            for moment in ("exp_avg", "exp_avg_sq"):
+                if moment not in entry:
+                    waiting[id(weight), moment] = weight
+    return _local_bytes(waiting.values())
+
+
+def _is_adam(optimizer: Any) -> bool:
+    kind = type(optimizer)
+    return kind.__module__.startswith(_ADAM_HOMES) and class_name(kind).endswith(("Adam", "AdamW"))
+
+
+def _is_parameter(tensor: Any) -> bool:
+    """A subclass such as DTensor keeps its own class when it is made a parameter."""
+    is_marked = instance_dict(tensor).get(torch_private.PARAMETER_MARK) is True
+    return is_marked or issubclass(type(tensor), torch.nn.Parameter)
+
+
+def _has_shape(parameter: Any) -> bool:
+    return not torch.nn.parameter.is_lazy(parameter)

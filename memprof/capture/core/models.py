@@ -1,0 +1,119 @@
+"""The models and optimizers that the program has used, held weakly."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memprof.capture.core import deepspeed_zero, tensors
+from memprof.capture.core.attributes import instance_dict
+from memprof.sources import torch_private
+
+IDLE_STEPS = 16  # after this long unused, a model is just more tensors that someone holds
+
+
+@dataclass(eq=False)
+class Known:
+    """A module that was called from outside any other, or an optimizer that stepped."""
+
+    ref: "weakref.ref[Any]"
+    last_row: int = 0
+    has_weights: bool = False
+    trainable: bool = False
+    ran_in_train_mode: bool = False
+    backpropagated: bool = False
+    thread: threading.Thread | None = None  # where an optimizer last stepped
+
+
+def parameters_of(module: Any) -> Iterator[Any]:
+    return torch.nn.Module.parameters(module)
+
+
+class Models:
+    def __init__(self) -> None:
+        # By id: a user's class may define __eq__ or __hash__.
+        self._modules: dict[int, Known] = {}
+        self._optimizers: dict[int, Known] = {}
+        self._zero: dict[int, Known] = {}
+
+    def find(self, module: Any) -> Known | None:
+        return self._modules.get(id(module))
+
+    def add(self, module: Any) -> Known:
+        known = _register(self._modules, module)
+        _read_weights(known, module)
+        return known
+
+    def stepped(self, optimizer: Any, row: int) -> None:
+        known = self._optimizers.get(id(optimizer))
+        if known is None:
+            self._retire_those_replaced_by(optimizer)
+            known = _register(self._optimizers, optimizer)
+        known.last_row, known.thread = row, threading.current_thread()
+
+    def uses_zero(self, wrapper: Any, row: int) -> None:
+        """`wrapper` is what DeepSpeed puts around the real optimizer."""
+        if wrapper is not None:
+            (self._zero.get(id(wrapper)) or _register(self._zero, wrapper)).last_row = row
+            self.stepped(deepspeed_zero.inner_optimizer(wrapper), row)
+
+    def _retire_those_replaced_by(self, optimizer: Any) -> None:
+        weights = list(map(id, optimized_by(optimizer)))
+        for known in list(self._optimizers.values()):
+            if (older := known.ref()) is not None and list(map(id, optimized_by(older))) == weights:
+                known.last_row = -IDLE_STEPS - 1
+
+    def keep_in_use(self, row: int) -> None:
+        """A replayed CUDA graph uses them without calling them."""
+        for table in (self._modules, self._optimizers):
+            for known in list(table.values()):
+                if row - known.last_row <= IDLE_STEPS:
+                    known.last_row = row
+
+    def refresh(self) -> None:
+        """Layers may have been unfrozen."""
+        for known in list(self._modules.values()):
+            if (module := known.ref()) is not None:
+                _read_weights(known, module)
+
+    def modules(self, row: int) -> list[Any]:
+        return _in_use(self._modules, row)
+
+    def optimizers(self, row: int) -> list[Any]:
+        return _in_use(self._optimizers, row)
+
+    def zero_wrappers(self, row: int) -> list[Any]:
+        return _in_use(self._zero, row)
+
+    def trained_elsewhere(self) -> set[int]:
+        """The ids of the weights that another thread's optimizer updates."""
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        found = (known.ref() for known in list(self._optimizers.values()) if known.thread in others)
+        return {
+            id(p) for optimizer in found if optimizer is not None for p in optimized_by(optimizer)
+        }
+
+
+def optimized_by(optimizer: Any) -> list[Any]:
+    groups = instance_dict(optimizer).get("param_groups", [])
+    return [p for group in groups for p in group.get("params", ()) if tensors.is_tensor(p)]
+
+
+def _register(table: dict[int, Known], thing: Any) -> Known:
+    key = id(thing)
+    table[key] = Known(weakref.ref(thing, lambda _: table.pop(key, None)))
+    return table[key]
+
+
+def _read_weights(known: Known, module: Any) -> None:
+    with torch_private.no_torch_function():
+        trains = [tensors.requires_grad(p) for p in parameters_of(module)]
+    known.has_weights, known.trainable = bool(trains), any(trains)
+
+
+def _in_use(table: dict[int, Known], row: int) -> list[Any]:
+    recent = (k.ref() for k in list(table.values()) if row - k.last_row <= IDLE_STEPS)
+    return [thing for thing in recent if thing is not None]

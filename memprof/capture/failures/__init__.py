@@ -1,0 +1,1 @@
+"""Records an allocation that failed."""

@@ -1,0 +1,117 @@
+"""What an exception says about how a program failed. Nothing here keeps the exception."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from memprof.capture.core.stacks import is_own
+from memprof.oom.message import Message, parse_message
+from memprof.recording.redact import redact_text
+from memprof.sources.source import Stack
+
+LONGEST_TEXT = 1200
+_LONGEST_CHAIN = 16
+# These quote another process's traceback, and that process has its own recording.
+_FROM_A_CHILD = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
+
+
+def text_of(error: BaseException) -> str:
+    text = _text(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error).strip()
+    except Exception:
+        return ""
+
+
+def recorded_text(error: BaseException) -> str:
+    return redact_text(text_of(error)[:LONGEST_TEXT])
+
+
+def failed_allocation(error: BaseException) -> tuple[BaseException, Message] | None:
+    """The latest allocation failure in this process among the exception and those behind it."""
+    found: tuple[BaseException, Message] | None = None
+    for link in _chain_of(error):
+        message = _memory_message(link)
+        if found is not None:
+            # Go on only through wrappers, which quote the original and lack its frames.
+            is_original = found[0].__cause__ is link or _text(link) in _text(found[0])
+            if message is None or not is_original:
+                break
+        if message is not None:
+            found = (link, message)
+    return found
+
+
+def _memory_message(error: BaseException) -> Message | None:
+    if not isinstance(error, (RuntimeError, MemoryError, OSError)):
+        return None
+    if type(error).__name__ in _FROM_A_CHILD:
+        return None
+    message = parse_message(text_of(error))
+    if message is None and isinstance(error, MemoryError):
+        return parse_message("MemoryError")
+    return message
+
+
+def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def fingerprint(error: BaseException) -> tuple[object, ...]:
+    """Exceptions take no weak references, and a new one often gets the last one's id."""
+    places = ((f.f_code, line) for f, line in traceback.walk_tb(error.__traceback__))
+    raised_at = [(code.co_filename, line) for code, line in places if not is_own(code.co_filename)]
+    return id(error), type(error).__name__, hash(text_of(error)), *raised_at[-1:]
+
+
+def stack_of(error: BaseException) -> Stack:
+    """From the program's start to the line that raised, however far the exception has come."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if frames and (caller := frames[0][0].f_back) is not None:
+        frames[:0] = reversed(list(traceback.walk_stack(caller)))
+    return tuple((f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames)
+
+
+def finished_frames(error: BaseException) -> list[FrameType]:
+    """The frames that the exception has left, outermost first.
+
+    Before Python 3.13, reading a frame's locals pins them to it. That harms only a running frame.
+    """
+    running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [f for f in frames if id(f) not in running and not is_own(f.f_code.co_filename)]
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+def is_termination(error: BaseException | None) -> bool:
+    """The program is leaving because of SIGTERM, through its own handler or Lightning's."""
+    if error is None or isinstance(error, KeyboardInterrupt):
+        return False
+    handler = signal.getsignal(signal.SIGTERM)
+    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return type(error).__name__ == "SIGTERMException" or any(
+        frame.f_code is code and _number_passed(frame) in (signal.SIGTERM, None) for frame in frames
+    )
+
+
+def _number_passed(handler: FrameType) -> int | None:
+    """One handler often serves several signals."""
+    code = handler.f_code
+    arguments = (handler.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
+    return next((value for value in arguments if isinstance(value, int)), None)

@@ -1,0 +1,81 @@
+"""What a program already does to save memory, read from its models and optimizers."""
+
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import class_name, instance_dict
+from memprof.capture.core.models import optimized_by, parameters_of
+from memprof.oom import advice
+from memprof.sources import torch_private
+
+_HALVES = (torch.float16, torch.bfloat16)
+_dtype_of = torch.Tensor.dtype.__get__
+
+
+def measures_in(
+    models: list[Any], optimizers: list[Any], frames: list[FrameType], device: str
+) -> list[str]:
+    """`frames` are those of a failure on `device`."""
+    modules = [module for model in models for module in torch.nn.Module.modules(model)]
+    kinds = {class_name(type(module)) for module in modules}
+    homes = {type(module).__module__ for module in modules}
+    optimizer_kinds = " ".join(class_name(type(optimizer)) for optimizer in optimizers)
+    with torch_private.no_torch_function():
+        optimized = [weight for optimizer in optimizers for weight in optimized_by(optimizer)]
+        places = {tensors.device_name(tensors.local_part(weight)) for weight in optimized}
+        has_half_weights = _is_mostly_half(p for model in models for p in parameters_of(model))
+        in_flight = (value for frame in frames[-8:] for value in list(frame.f_locals.values()))
+        computes_in_half = any(
+            _dtype_of(t) in _HALVES for t in filter(tensors.is_tensor, in_flight)
+        )
+    is_taken = {
+        advice.SHARDED_WEIGHTS: shard_count(models, optimizers),
+        advice.SHARDED_OPTIMIZER: "ZeroRedundancy" in optimizer_kinds,
+        advice.OFFLOAD: places == {"cpu"} and device != "cpu",
+        advice.LORA: any("lora" in name.lower() for name in kinds | homes),
+        advice.OPTIMIZER_8BIT: "8bit" in optimizer_kinds or any(map(_has_8_bits, optimizers)),
+        advice.CHECKPOINTING: "CheckpointWrapper" in kinds
+        or any(map(checkpoints, modules))
+        or any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames),
+        advice.HALF_COMPUTE: has_half_weights or computes_in_half,
+        advice.HALF_WEIGHTS: has_half_weights,
+        advice.QUANTIZED: not kinds.isdisjoint(("Linear4bit", "Linear8bitLt")),
+    }
+    return [measure for measure, taken in is_taken.items() if taken]
+
+
+def checkpoints(module: Any) -> bool:
+    """Whether transformers or diffusers has turned checkpointing on for this module."""
+    attributes = instance_dict(module)
+    return any(attributes.get(f"{k}_checkpointing") is True for k in ("gradient", "activation"))
+
+
+def shard_count(models: list[Any], optimizers: list[Any]) -> int | None:
+    """The ranks over which FSDP has divided the weights, if more than one."""
+    for model in models:
+        for module in torch.nn.Module.modules(model):
+            if class_name(type(module)) == "FullyShardedDataParallel":
+                attributes = instance_dict(module)
+                is_sharded = "NO_SHARD" not in str(attributes.get("sharding_strategy"))
+                return attributes.get("world_size") if is_sharded else None
+    # FSDP2's DTensors. Inside a pass the modules have whole weights, but the optimizer never has.
+    weights = [p for o in optimizers for p in optimized_by(o)]
+    weights += [p for model in models for p in parameters_of(model)]
+    with torch_private.no_torch_function():
+        pairs = [(p, local) for p in weights if (local := tensors.local_part(p)) is not p]
+        whole, local = (sum(tensors.own_bytes(pair[at]) for pair in pairs) for at in (0, 1))
+    return round(whole / local) if local and whole > 1.5 * local else None
+
+
+def _is_mostly_half(weights: Iterable[Any]) -> bool:
+    votes = (tensors.own_bytes(p) * (1 if _dtype_of(p) in _HALVES else -1) for p in weights)
+    return sum(votes) > 0
+
+
+def _has_8_bits(optimizer: Any) -> bool:
+    """bitsandbytes' optimizers of any name."""
+    return getattr(instance_dict(optimizer).get("args"), "optim_bits", None) == 8

@@ -1,0 +1,181 @@
+"""The part of a post-mortem that needs torch: the device, what filled it, and a snapshot."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memprof.capture.core.attributes import class_name, instance_dict
+from memprof.capture.core.error_boundary import Guard
+from memprof.capture.core.model_state import count_state
+from memprof.capture.core.monitor import Monitor
+from memprof.capture.core.stacks import without_own_frames
+from memprof.capture.failures import exceptions, oom_frames
+from memprof.capture.failures.measures import measures_in, shard_count
+from memprof.capture.failures.oom_recorder import sizes_of
+from memprof.capture.recorder import Recorder
+from memprof.oom.message import Figures, Message
+from memprof.recording.schema import Failure
+from memprof.sources.cuda import CudaSource
+from memprof.sources.source import Stack
+
+
+class Autopsy:
+    def __init__(self, recorder: Recorder, monitor: Monitor, guard: Guard) -> None:
+        """With its own guard, so that a fault here leaves the failure itself recorded."""
+        self._recorder = recorder
+        self._monitor = monitor
+        self._guard = guard
+
+    def complete(self, failure: Failure, error: BaseException, message: Message) -> None:
+        self._guard.run(self._describe_device, failure, error, message)
+        self._guard.run(self._describe_place, failure, error, message)
+
+    def save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
+        return self._guard.run(self._save_snapshot, failure, stack, path) or False
+
+    def _describe_device(self, failure: Failure, error: BaseException, message: Message) -> None:
+        recorder = self._recorder
+        recorder.meter.find_gpus()
+        index = self._failing_device(message)
+        if index is None:
+            return
+        source, figures = recorder.meter.sources[index], message.figures
+        now = source.read()
+        failure.device_name = source.name
+        recorder.meter.declare(index)
+        if isinstance(source, CudaSource):
+            figures = self._cuda_figures(index, source, message)
+            failure.figures = sizes_of(figures)
+        elif now.allocated >= 0:
+            failure.figures["allocated"] = now.allocated
+        passes = recorder.machine.passes if failure.phase == "eval" else None
+        # Until an update has succeeded, the optimizer and even the model may be strangers.
+        is_early = not recorder.rows or failure.phase == "optimizer_init"
+        state = count_state(recorder.models, recorder.rows, search=is_early)
+        # The message has the figure from before unwinding freed the failing operator's scratch.
+        if (total := failure.figures.get("allocated")) is not None:
+            start = passes.start[index].allocated if passes and index in passes.start else None
+            failure.composition = recorder.composer.now(index, failure.phase, total, state, start)
+        failure.trainable = state.trainable[source.name] or None
+        failure.weight_width = state.weight_width
+        self._guard.run(self._describe_measures, failure, error, state.optimizers)
+        failure.state_to_come = state.to_come[source.name] or None
+        if passes is not None:
+            failure.piled, failure.gradients_on = passes.piled.get(index, 0), passes.gradients_on
+
+    def _describe_measures(self, failure: Failure, error: BaseException, unused: list[Any]) -> None:
+        """`unused` are optimizers that may not have stepped yet."""
+        recorder, frames = self._recorder, exceptions.finished_frames(error)
+        models = recorder.models.modules(recorder.rows)
+        optimizers = unused or recorder.models.optimizers(recorder.rows)
+        failure.measures = measures_in(models, optimizers, frames, failure.device_name or "")
+        failure.shards = shard_count(models, optimizers)
+        failure.is_fused = any(map(_is_fused, optimizers))
+
+    def _describe_place(self, failure: Failure, error: BaseException, message: Message) -> None:
+        recorder, frames = self._recorder, exceptions.finished_frames(error)
+        models = recorder.models.modules(recorder.rows)
+        failure.module = oom_frames.module_of(frames, models)
+        failure.tensor = oom_frames.tensor_like(frames, message, models)
+        optimizers = recorder.models.optimizers(recorder.rows)
+        if optimizer := oom_frames.optimizer_of(frames) or next(reversed(optimizers), None):
+            failure.optimizer = class_name(type(optimizer))
+            failure.is_fused = _is_fused(optimizer)
+        passes = recorder.machine.passes
+        if failure.phase != "backward":  # where a module is only being recomputed
+            failure.shapes = oom_frames.batch_of(frames)
+        if not failure.shapes and failure.phase != "setup":
+            is_eval = failure.phase == "eval" and passes is not None
+            failure.shapes = passes.shapes if passes and is_eval else recorder.batches.inputs
+
+    def _failing_device(self, message: Message) -> int | None:
+        sources, backend = self._recorder.meter.sources, message.figures.backend
+        alike = [index for index, source in sources.items() if source.name.startswith(backend)]
+        if message.device is not None:
+            names = (message.device, f"{message.device}:0")  # MPS gives no index
+            return next((index for index in alike if sources[index].name in names), None)
+        # cuBLAS and NCCL do not say where.
+        return max(
+            alike,
+            key=lambda index: sources[index].read().reserved / (sources[index].capacity or 1),
+            default=None,
+        )
+
+    def _cuda_figures(self, index: int, source: CudaSource, message: Message) -> Figures:
+        """The message's figures, made exact or completed by the counters and by NVML."""
+        figures, now = message.figures, source.read_torchs_own()
+        total = torch.cuda.get_device_properties(source.index).total_memory
+        driver = self._monitor.driver_sample(index, source)
+        known: dict[str, Any] = {"capacity": total}
+        if source.capacity is not None and source.capacity < total:
+            known["allowed"] = figures.allowed or source.capacity
+        # Messages round to three digits, so a smaller gap means that nothing was freed since.
+        if (
+            figures.allocated is None
+            or abs(figures.allocated - now.allocated) < now.allocated / 200
+        ):
+            known.update(allocated=now.allocated, reserved=now.reserved)
+        if pools := source.devices.graphs.unallocated[source.index]:  # in use, and no cache
+            known["allocated"] = known.get("allocated", figures.allocated or 0) + pools
+        if driver is not None:
+            self._recorder.record(driver)
+            if figures.free is None:
+                known["free"] = driver.total - driver.used
+            if driver.own is not None and figures.process is None:
+                known["process"] = driver.own
+        return dataclasses.replace(figures, **known)
+
+    def _save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
+        sources = self._recorder.meter.sources.values()
+        source = next((s for s in sources if s.name == failure.device_name), None)
+        if not isinstance(source, CudaSource):
+            return False
+        history = source.devices.history
+        snapshot = source.devices.snapshot(with_events=history.is_users)
+        if snapshot is None:
+            if source.devices.native and source.devices.is_snapshot_too_large:
+                self._recorder.notice("No snapshot was saved: the GPU held too many blocks.")
+            return False
+        if not history.is_users:  # our own few events would pass for the whole story
+            snapshot["device_traces"] = []
+        _mark_failure(snapshot, source.index, failure, stack)
+        partial = path.with_suffix(".partial")
+        try:
+            with partial.open("wb") as file:
+                pickle.dump(snapshot, file, protocol=4)  # the viewer reads no later one
+            os.replace(partial, path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            return False
+        return True
+
+
+def _is_fused(optimizer: Any) -> bool:
+    """Whether its update makes no copy of the whole state."""
+    defaults = instance_dict(optimizer).get("defaults", {})
+    is_asked = defaults.get("fused") is True or defaults.get("foreach") is False
+    return is_asked or class_name(type(optimizer)).startswith(("Fused", "DeepSpeed"))
+
+
+def _mark_failure(snapshot: dict[str, Any], device: int, failure: Failure, stack: Stack) -> None:
+    """The allocator logs an OOM only while its history is on, and then not always with a stack."""
+    traces = snapshot.setdefault("device_traces", [])
+    traces += [[] for _ in range(device + 1 - len(traces))]
+    if failure.library:
+        return
+    # An earlier one, with allocations after it, is a failure that the program survived.
+    recent = (entry for entry in reversed(traces[device]) if entry["action"] in ("oom", "alloc"))
+    entry = next(recent, None)
+    if entry is None or entry["action"] != "oom":
+        requested, free = (failure.figures.get(name, 0) for name in ("requested", "free"))
+        entry = {"action": "oom", "size": requested, "device_free": free, "stream": 0}
+        traces[device].append(entry)
+    if not any(frame["filename"].endswith(".py") for frame in entry.get("frames", ())):
+        frames = reversed(without_own_frames(stack))
+        entry["frames"] = [{"filename": f, "line": line, "name": name} for f, line, name in frames]

@@ -1,0 +1,1 @@
+"""Finds who keeps tensors alive."""

@@ -1,0 +1,87 @@
+"""Finds the reference cycle that keeps unreachable tensors alive, without running the collector."""
+
+import gc
+import types
+from collections import Counter, deque
+from collections.abc import Container
+from typing import Any
+
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import referred_instances
+from memprof.capture.holders import roots
+from memprof.capture.holders.references import edges_of, label_of
+from memprof.sources import torch_private
+
+MOST_LEVELS = 7
+WIDEST_LEVEL = 8
+MOST_OBJECTS = 2000
+_PLUMBING = (dict, list, tuple, types.CellType, types.TracebackType, types.MethodType)
+
+
+def find_cycle(
+    device: str, reached: dict[tensors.StorageKey, int], recent: Container[int] = ()
+) -> str | None:
+    """The cycle as code, such as `View.partner.partner`, or None if there is none.
+
+    Where some addresses are known to be `recent`, only they count: old garbage explains no growth.
+    """
+    with torch_private.no_torch_function():
+        samples = _unreached_samples(device, reached, recent)
+        while samples:
+            referrers = _referrers_of_last(samples)
+            samples.pop()
+            loops = (_loop_from(value, referrers) for value in _best_names_first(referrers))
+            if loop := next(filter(None, loops), None):
+                return loop
+    return None
+
+
+def _unreached_samples(
+    device: str, reached: dict[tensors.StorageKey, int], recent: Container[int]
+) -> list[Any]:
+    """One tensor of each of the sizes that add up to most, the largest share last."""
+    shares: Counter[int] = Counter()
+    examples = {}
+    for value in referred_instances(tensors.Tensor):
+        for storage in tensors.storages_of(value):
+            key = tensors.key_of(storage)
+            if key[0] == device and key not in reached and (not recent or key[1] in recent):
+                shares[storage.nbytes()] += storage.nbytes()
+                examples[storage.nbytes()] = value
+    return [examples[size] for size, _ in reversed(shares.most_common(3))]
+
+
+def _referrers_of_last(samples: list[Any]) -> dict[int, Any]:
+    """What refers to the last sample, level by level; nothing if a module does, as it is alive."""
+    alive = set(map(id, roots.module_namespaces()))
+    level = samples[-1:]
+    found = {id(level[0]): level[0]}
+    for _ in range(MOST_LEVELS):
+        ours = {id(samples), id(level), id(found), *map(id, roots.running_frames())}
+        level = [r for r in gc.get_referrers(*level) if id(r) not in ours and id(r) not in found]
+        if alive.intersection(map(id, level)):
+            return {}
+        found.update((id(referrer), referrer) for referrer in level)
+        del level[WIDEST_LEVEL:]
+        if not level:
+            break
+    return found
+
+
+def _best_names_first(found: dict[int, Any]) -> list[Any]:
+    values = list(found.values())[:64]
+    return sorted(values, key=lambda v: (type(v) in _PLUMBING, type(v) is types.FrameType))
+
+
+def _loop_from(start: Any, among: dict[int, Any]) -> str | None:
+    queue = deque([(start, label_of(start))])
+    seen: set[int] = set()
+    while queue and len(seen) < MOST_OBJECTS:
+        value, path = queue.popleft()
+        for text, child, _ in edges_of(value):
+            if child is start:
+                return path + text
+            if id(child) in among and id(child) not in seen:
+                seen.add(id(child))
+                queue.append((child, path + text))
+    return None

@@ -1,0 +1,80 @@
+"""Where a search for tensors starts: the running functions' variables, and modules' globals."""
+
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from memprof.capture.core.attributes import instance_dict
+from memprof.capture.core.stacks import is_own, is_users
+from memprof.capture.holders.references import label_of, locals_of
+
+Root = tuple[str, str, Any]  # scope, name, value
+
+# IPython's other names for what is in `Out`, and its ways to the shell.
+_NOTEBOOK_ALIASES = re.compile(r"_+|_\d+|_i\w*|_[od]h|In|get_ipython|exit|quit")
+# Frames that hold the program, but none of its data.
+_RUNNERS = re.compile(r"[/\\](_pytest|pluggy|IPython|ipykernel|tornado|asyncio|traitlets)[/\\]")
+
+
+def running_frames() -> list[types.FrameType]:
+    """Outermost first, so that a thing gets the name that it has in `main`."""
+    frames = []
+    frame = sys._getframe().f_back
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def users_roots(frames: list[types.FrameType]) -> Iterator[Root]:
+    users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    namespaces = {id(frame.f_globals): frame.f_globals for frame in users}
+    for namespace in namespaces.values():
+        yield from _globals(namespace, qualified=False)
+    for frame in users:
+        yield from _variables(frame)
+    for namespace in module_namespaces():
+        file = namespace.get("__file__")
+        if type(file) is str and id(namespace) not in namespaces and is_users(file):
+            yield from _globals(namespace, qualified=True)
+
+
+def framework_roots(frames: list[types.FrameType]) -> Iterator[Root]:
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if not (is_users(file) or is_own(file) or _RUNNERS.search(file)):
+            yield from _variables(frame)
+
+
+def library_roots(names: set[str] | None) -> Iterator[Root]:
+    """The globals of the named modules, or of every module."""
+    for namespace in module_namespaces():
+        name, file = namespace.get("__name__"), namespace.get("__file__")
+        is_wanted = type(name) is str and (names is None or name in names)
+        if is_wanted and type(file) is str and not is_own(file) and f"{os.sep}IPython" not in file:
+            yield from _globals(namespace, qualified=True)
+
+
+def module_namespaces() -> list[dict[str, Any]]:
+    modules = list(sys.modules.values())
+    return [vars(m) if type(m) is types.ModuleType else instance_dict(m) for m in modules]
+
+
+def _variables(frame: types.FrameType) -> Iterator[Root]:
+    scope = f"{frame.f_code.co_name}()"
+    for name, value in locals_of(frame):
+        yield scope, label_of(value) if name == "self" else name, value
+
+
+def _globals(namespace: dict[str, Any], qualified: bool) -> Iterator[Root]:
+    module = namespace.get("__name__")
+    scope = module if type(module) is str else "globals"
+    in_notebook = "_oh" in namespace
+    for name, value in list(namespace.items()):
+        if type(name) is not str or name.startswith("__"):
+            continue
+        if not (in_notebook and _NOTEBOOK_ALIASES.fullmatch(name)):
+            yield scope, f"{scope}.{name}" if qualified else name, value

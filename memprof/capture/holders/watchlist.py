@@ -1,0 +1,156 @@
+"""One device's holders from look to look: which have changed, and which lines feed them."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from memprof.capture.core.stacks import ranked_sites
+from memprof.capture.holders.heap_scan import Census, Held, Key
+from memprof.capture.holders.phase_stacks import Landmarks
+from memprof.recording.schema import Holder, Site
+from memprof.sources.source import Blocks, Reading, Stack
+
+MOST_WATCHED = 24
+SAMPLED_BLOCKS = 64  # of each holder, where there are too many to list them all
+UNREACHED = Key("", "")  # allocated, but not found by the walk
+
+_Amounts = tuple[int, int, int]  # bytes, tensors, nodes
+
+
+@dataclass
+class Watched:
+    first: _Amounts
+    grew_at: list[int] = field(default_factory=list)  # the last rows, since it last shrank
+    sites: list[Site] = field(default_factory=list)
+    phase: str | None = None
+
+
+class Watchlist:
+    def __init__(self, device: str, landmarks: Landmarks, has_total: bool) -> None:
+        self.watched: dict[Key, Watched] = {}
+        self.grown: list[Key] = []  # at the last look
+        self.has_new_suspect = False
+        self.sample: tuple[int, ...] = ()  # addresses among what has grown
+        self._device = device
+        self._has_total = has_total
+        self._landmarks = landmarks
+        self._last: dict[Key, _Amounts] | None = None
+
+    def update(
+        self,
+        census: Census,
+        now: Reading,
+        row: int,
+        blocks: Callable[[tuple[int, ...]], Blocks | None],
+        all_is_traced: bool,
+    ) -> list[Holder]:
+        """Take in a look. `blocks` is called only if something grew.
+
+        `all_is_traced` says that tracing has been on ever since the last look.
+        """
+        held = dict(census.holders.get(self._device, {}))
+        if census.complete and now.requested >= 0 and self._has_total:
+            held[UNREACHED] = self._unreached(census, now)
+        amounts = {key: (h.bytes, h.tensors, h.nodes) for key, h in held.items()}
+        before, self._last = self._last, amounts
+        if before is None:
+            return []
+        if not census.complete:  # what the walk had no time for has not shrunk
+            amounts.update({k: old for k, old in before.items() if old > amounts.get(k, (0,))})
+        self._note_changes(before, amounts, row)
+        self.sample = tuple(at for key in self.grown for at in _spread(held[key].addresses))
+
+        holders = []
+        for key, watched in self.watched.items():
+            was = before.get(key, (0, 0, 0))
+            holder = Holder(key.path, key.scope, *amounts.get(key, (0, 0, 0)))
+            holder.was = list(was) if watched.first == was else None
+            if key in self.grown:
+                traced = blocks(self.sample)
+                mine = self.blocks_of(key, census, traced or {})
+                has_more_blocks = amounts[key][1] > was[1]
+                if not mine and has_more_blocks and all_is_traced and traced is not None:
+                    mine = self._made_in_backward()
+                watched.sites = ranked_sites(mine) or watched.sites
+                watched.phase = self._phase_of(mine) or watched.phase
+                holder.sites, holder.phase = watched.sites, watched.phase
+                holder.traits, holder.fill = sorted(held[key].traits), held[key].fill
+            holders.append(holder)
+        return holders
+
+    def biggest_newcomer(self, census: Census, blocks: Blocks) -> Holder | None:
+        """What has grown most since the last look, for a census taken inside an evaluation."""
+        held, last = census.holders.get(self._device, {}), self._last or {}
+        growth = {key: h.bytes - last.get(key, (0,))[0] for key, h in held.items()}
+        if not growth:
+            return None
+        key = max(growth, key=growth.__getitem__)
+        sites = ranked_sites(self.blocks_of(key, census, blocks))
+        traits = sorted(held[key].traits)
+        return Holder(
+            key.path, key.scope, growth[key], held[key].tensors, traits=traits, sites=sites
+        )
+
+    def blocks_of(self, key: Key, census: Census, blocks: Blocks) -> list[tuple[int, Stack]]:
+        if key == UNREACHED:
+            return [b for at, b in blocks.items() if (self._device, at) not in census.reached]
+        addresses = census.holders[self._device][key].addresses
+        return [blocks[address] for address in addresses if address in blocks]
+
+    def wants_lines(self, row: int) -> bool:
+        """Whether something with no known line may grow again soon."""
+        for watched in self.watched.values():
+            if watched.grew_at and not watched.sites:
+                previous, last = [0, *watched.grew_at][-2:]
+                if row - last <= max(64, 1.5 * (last - previous)):
+                    return True
+        return False
+
+    def _made_in_backward(self) -> list[tuple[int, Stack]]:
+        """A GPU's backward runs on a thread with no Python frames, so its blocks get no stack."""
+        stack = self._landmarks.backward
+        return [(1, stack)] if stack and self._device != "cpu" else []
+
+    def _unreached(self, census: Census, now: Reading) -> Held:
+        sizes = [size for (device, _), size in census.reached.items() if device == self._device]
+        blocks = now.blocks - len(sizes) if now.blocks >= 0 else 0
+        return Held(bytes=now.requested - sum(sizes), tensors=blocks)
+
+    def _note_changes(
+        self, before: dict[Key, _Amounts], after: dict[Key, _Amounts], row: int
+    ) -> None:
+        self.grown, known = [], set(self.watched)
+        for key in before.keys() | after.keys():
+            old, new = before.get(key, (0, 0, 0)), after.get(key, (0, 0, 0))
+            if old == new:
+                continue
+            watched = self.watched.setdefault(key, Watched(old))
+            if key in after and (new[0] > old[0] or (new[0] == old[0] and new[2] > old[2])):
+                watched.grew_at = [*watched.grew_at[-7:], row]
+                self.grown.append(key)
+            else:
+                watched.grew_at = []
+
+        def promise(key: Key) -> tuple[int, int, Key]:
+            watched = self.watched[key]
+            return min(len(watched.grew_at), 3), after.get(key, (0,))[0] - watched.first[0], key
+
+        kept = sorted(self.watched, key=promise, reverse=True)[:MOST_WATCHED]
+        self.watched = {key: self.watched[key] for key in kept}
+        self.grown = [key for key in kept if key in self.grown]
+        self.has_new_suspect = not known.issuperset(self.grown)
+
+    def _phase_of(self, blocks: list[tuple[int, Stack]]) -> str | None:
+        by_stack: Counter[Stack] = Counter()
+        for size, stack in blocks:
+            by_stack[stack] += size
+        phases: Counter[str | None] = Counter()
+        for stack, size in by_stack.most_common(16):
+            phases[self._landmarks.phase_of(stack)] += size
+        return phases.most_common(1)[0][0] if phases else None
+
+
+def _spread(addresses: list[int]) -> list[int]:
+    """A few from all over the list, and its last ones, which are mostly the newest."""
+    half = SAMPLED_BLOCKS // 2
+    return addresses[:: max(len(addresses) // half, 1)] + addresses[-half:]

@@ -1,0 +1,70 @@
+"""Where steps end when neither a framework nor an optimizer's hooks say so.
+
+That is inference, an update written by hand, or an optimizer inside `torch.compile`.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import all_instances, instance_dict
+from memprof.capture.core.models import Models, parameters_of
+from memprof.sources import torch_private
+
+
+class UnmarkedSteps:
+    def __init__(self, models: Models) -> None:
+        self.backward_seen = False
+        self._models = models
+        self._backward_in_step = False
+        self._weight: weakref.ref[Any] | None = None  # one that the last backward reached
+        self._weight_version: int | None = None
+        self._awaits_optimizer: dict[bool, bool] = {}
+
+    @property
+    def training_is_coming(self) -> bool:
+        return self._awaits_optimizer.get(False, False)
+
+    def backward_begins(self, roots: Any) -> None:
+        self.backward_seen = self._backward_in_step = True
+        weight = self._weight and self._weight()
+        if weight is None:
+            weights = (node.variable for node in tensors.gradient_nodes(roots))
+            weight = next((w for w in weights if issubclass(type(w), torch.nn.Parameter)), None)
+            self._weight = None if weight is None else weakref.ref(weight)
+        self._weight_version = torch_private.version_of(weight)
+
+    def step_ended(self) -> None:
+        self._backward_in_step = False
+
+    def is_over(self, learns: bool, model_repeats: bool) -> bool:
+        """Asked as a pass begins. Until there is a backward, a step is one call of the model."""
+        if not (self._backward_in_step if self.backward_seen else model_repeats):
+            return False
+        weight = self._weight and self._weight()
+        if weight is not None and torch_private.version_of(weight) != self._weight_version:
+            return True
+        learns |= self.backward_seen
+        if learns not in self._awaits_optimizer:
+            # Passes without gradients beside a used optimizer are inference after training.
+            self._awaits_optimizer[learns] = any(
+                learns or not instance_dict(optimizer).get("state")
+                for optimizer in self._optimizers(weight)
+            )
+        return not self._awaits_optimizer[learns]
+
+    def _optimizers(self, weight: Any) -> list[Any]:
+        """Those that exist for these models, whether or not they have stepped."""
+        ours = {id(p) for module in self._models.modules(0) for p in parameters_of(module)}
+        ours.add(id(weight))
+        return [
+            found
+            for found in all_instances(torch.optim.Optimizer)
+            if any(
+                id(p) in ours
+                for group in instance_dict(found).get("param_groups", ())
+                for p in group.get("params", ())
+            )
+        ]

@@ -1,0 +1,1 @@
+"""Profiles an unchanged program."""

@@ -1,0 +1,109 @@
+"""Why an allocation failed: one rule for logs, snapshots and live runs."""
+
+from memprof.common.units import GIB, MIB, format_size
+from memprof.oom.limits import FULL_OF_TENSORS, LARGEST_CONTEXT
+from memprof.oom.message import Figures
+
+# The driver refuses requests somewhat before its free figure reaches zero.
+DRIVER_SLACK = 256 * MIB
+
+
+def cause_of(figures: Figures) -> str:
+    """capacity, fragmentation, other_process, host_oom or unknown."""
+    if figures.backend == "cpu":
+        return "host_oom"
+    requested, limit = figures.requested, figures.allowed or figures.capacity
+    if requested is None or not limit:
+        return "unknown"
+    if (figures.allocated or 0) + requested > limit:
+        return "capacity"
+    stranded, foreign = _stranded(figures), _foreign(figures)
+    if stranded or foreign:
+        return "other_process" if foreign > stranded else "fragmentation"
+    if figures.allocated is None:
+        return "unknown"
+    if figures.backend == "mps" or figures.allocated + requested >= FULL_OF_TENSORS * limit:
+        return "capacity"
+    if figures.reserved is None or figures.free is None:
+        return "capacity" if is_capped(figures) else "unknown"
+    return "capacity" if is_capped(figures) or _lacks_room(figures) else "unknown"
+
+
+def reason(cause: str, figures: Figures) -> str:
+    """The evidence for a cause, as a sentence."""
+    request = format_size(figures.requested)
+    if cause == "host_oom":
+        return "The host's RAM ran out, not a GPU's memory."
+    if cause == "fragmentation":
+        return (
+            f"{format_size(figures.unused)} is reserved but unused, in pieces that cannot serve "
+            f"a request for {request}."
+        )
+    if cause == "other_process":
+        share = f"{format_size(_foreign(figures))} of the device's {format_size(figures.capacity)}"
+        if figures.others is None and figures.process is None:
+            return f"About {share} is held outside PyTorch, most likely by another process."
+        return f"Other processes hold {share}."
+    if cause == "capacity":
+        return _capacity_reason(figures)
+    if figures.requested is not None and figures.free is not None and not _lacks_room(figures):
+        return (
+            f"{format_size(figures.free)} was free, which covers the request: the driver refused "
+            "it, or another process held that memory a moment earlier."
+        )
+    return "There are too few figures to tell a full device from fragmentation or another process."
+
+
+def _stranded(figures: Figures) -> int:
+    """The unused reserve, if it covers the request and is more than every full device has."""
+    unused, limit = figures.unused or 0, figures.allowed or figures.capacity or 0
+    return unused if unused >= max(figures.requested or 0, min(0.03 * limit, GIB)) else 0
+
+
+def _foreign(figures: Figures) -> int:
+    """What other processes hold, if it is a large share and the request would fit without it."""
+    if figures.capacity is None or is_capped(figures) or not _lacks_room(figures):
+        return 0
+    held, share = figures.others or 0, 0.1
+    inside = figures.allocated if figures.reserved is None else figures.reserved
+    if figures.free is not None and figures.process is not None:
+        # Processes in other containers are not listed, yet they take memory.
+        unlisted = figures.capacity - figures.free - figures.process
+        held = unlisted if unlisted > held + LARGEST_CONTEXT else held
+    elif figures.free is not None and inside is not None and not held:
+        held = figures.capacity - figures.free - inside - LARGEST_CONTEXT
+        # It may be this process's own NCCL buffers, or cache that the message left out.
+        share = 0.15 if figures.reserved is not None else 0.5
+    fits = held + (figures.free or 0) + (figures.unused or 0) >= (figures.requested or 0)
+    return held if fits and held >= share * figures.capacity else 0
+
+
+def _lacks_room(figures: Figures) -> bool:
+    return figures.free is None or figures.free < (figures.requested or 0) + DRIVER_SLACK
+
+
+def is_capped(figures: Figures) -> bool:
+    held = figures.reserved or figures.allocated or 0
+    return figures.allowed is not None and held + (figures.requested or 0) > figures.allowed
+
+
+def _capacity_reason(figures: Figures) -> str:
+    requested, limit = figures.requested or 0, figures.allowed or figures.capacity or 0
+    room = f"the {format_size(limit)} " + ("allowed" if figures.allowed else "on the device")
+    if requested > limit or figures.allocated is None:
+        return f"This one tensor is larger than {room}."
+    text = f"Live tensors hold {format_size(figures.allocated)} of {room}"
+    outside = (figures.process or 0) - (figures.reserved or figures.allocated)
+    if outside > max(LARGEST_CONTEXT, 0.1 * limit):
+        text += f", and this process holds {format_size(outside)} more outside PyTorch's allocator"
+    if requested >= 0.1 * limit:
+        text += f", and this one tensor needs {requested / limit:.0%} of it"
+    if not figures.unused or figures.free is None or figures.allowed:
+        return f"{text}."
+    spare = figures.free + figures.unused - requested
+    verdict = "are unlikely to cure it" if spare > 0 else "are no cure"
+    outcome = f"leave only {format_size(spare)} to spare" if spare > 0 else "not be enough"
+    return (
+        f"{text}. Allocator settings {verdict}: recovering the whole unused reserve "
+        f"({format_size(figures.unused)}) would {outcome}."
+    )

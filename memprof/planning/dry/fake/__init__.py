@@ -1,0 +1,1 @@
+"""Runs operators on fake tensors."""

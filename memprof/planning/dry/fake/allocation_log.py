@@ -1,0 +1,199 @@
+"""Writes the trace: which storages exist, what they are for, and where they were made."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+import memprof
+from memprof.allocator.settings import configured, is_expandable, options_in
+from memprof.common.units import KIB
+from memprof.planning.dry.fake import torch_private
+from memprof.planning.trace import EMPTY_CACHE, Allocation, Stretch, Trace
+
+SITE_FROM = 64 * KIB
+GUESSES_LISTED = 8
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OWN = memprof.__path__[0] + os.sep
+_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "deepspeed")
+_files: dict[str, tuple[str | None, bool, bool]] = {}
+_ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "eval": "activations"}
+
+
+class Entry:
+    """Hangs on a storage, and so dies with it."""
+
+    __slots__ = ("ledger", "allocation", "on_gpu", "size", "hollow", "guessed", "memory")
+
+    def __init__(self, ledger: "Ledger", on_gpu: bool, hollow: bool, guessed: bool) -> None:
+        self.ledger = ledger
+        self.allocation: Allocation | None = None
+        self.on_gpu = on_gpu
+        self.size = 0
+        self.hollow = hollow  # it has a size but no values
+        self.guessed = guessed  # its values, if any, are not the ones a real run would have
+        self.memory: Any = None  # the real storage whose bytes it borrows
+
+    def __del__(self) -> None:
+        self.ledger.close(self)
+
+
+def entry_of(tensor: torch.Tensor) -> Entry | None:
+    """None for a real tensor that the dry run did not make, such as one from NumPy."""
+    return getattr(tensor.untyped_storage(), "memprof_entry", None)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.trace = Trace()
+        self.on_gpu = self.peak_on_gpu = 0
+        self.real_bytes = 0
+        self._counts_host = True
+        self._guesses: dict[str, dict[str, None]] = {}
+        self._role = "other"
+
+    @property
+    def phase(self) -> str:
+        return self.trace.stretches[-1].phase
+
+    def begin(self, phase: str) -> Stretch:
+        if self.phase == "backward":
+            self._name_gradients()
+        self.trace.stretches.append(Stretch(len(self.trace.events), phase))
+        self._role = _ROLE_BY_PHASE.get(phase, "other")
+        return self.trace.stretches[-1]
+
+    def open(self, entry: Entry, size: int, like: Any, operator: str) -> None:
+        """`like` has the shape and dtype."""
+        entry.size = size
+        if not size or not (entry.on_gpu or self._counts_host):
+            return
+        site, by_engine = _caller() if size >= SITE_FROM else ("", False)
+        role = "other" if by_engine else self._role
+        dtype = str(like.dtype).removeprefix("torch.")
+        made = Allocation(size, entry.on_gpu, role, tuple(like.shape), dtype, operator, site)
+        entry.allocation = made
+        self.trace.events.append(made)
+        if entry.on_gpu:
+            self.on_gpu += size
+            self.peak_on_gpu = max(self.peak_on_gpu, self.on_gpu)
+        if not entry.hollow:
+            self.real_bytes += size
+
+    def close(self, entry: Entry) -> None:
+        made, entry.allocation = entry.allocation, None
+        if made is not None:
+            self.trace.events.append(made)
+            self.on_gpu -= made.size if entry.on_gpu else 0
+            self.real_bytes -= 0 if entry.hollow else made.size
+
+    def take(self, size: int, operator: str, on_gpu: bool = True) -> Entry:
+        """Memory that is held with no tensor, until the entry is dropped."""
+        entry = Entry(self, on_gpu, hollow=True, guessed=True)
+        self.open(entry, size, Allocation(size, True, ""), operator)
+        if entry.allocation:
+            entry.allocation.role = "other"
+        return entry
+
+    @contextlib.contextmanager
+    def ignoring_host(self) -> Iterator[None]:
+        """`from_pretrained` builds a model without memory, and only then reads its weights."""
+        self._counts_host = False
+        try:
+            yield
+        finally:
+            self._counts_host = True
+
+    def count_on_host(self, tensors: Iterable[Any]) -> None:
+        with torch_private.no_torch_function():
+            for tensor in map(torch_private.local_part, tensors):
+                if (entry := entry_of(tensor)) and not (entry.allocation or entry.on_gpu):
+                    self.open(entry, entry.size, tensor, "loading")
+
+    def empty_cache(self) -> None:
+        self.trace.events.append(EMPTY_CACHE)
+
+    def name(self, tensors: Iterable[Any], role: str) -> None:
+        with torch_private.no_torch_function():
+            for tensor in map(torch_private.local_part, tensors):
+                if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+                    entry = entry_of(tensor)
+                    if entry and entry.allocation and entry.allocation.role != "parameters":
+                        entry.allocation.role = role
+
+    def name_state_of(self, optimizer: Any, default: str) -> None:
+        """`default` is for the tensors it updates: they are master copies under ZeRO."""
+        updated = [p for group in optimizer.param_groups for p in group["params"]]
+        self.name(updated, default)
+        self.name([p.grad for p in updated], "gradients")
+        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+        self.name([value for state in states for value in state.values()], "optimizer_state")
+
+    def assume(self, text: str) -> None:
+        if text not in self.trace.assumptions:
+            self.trace.assumptions.append(text)
+
+    def guess(self, what: str) -> None:
+        site, by_engine = _caller()
+        if not by_engine:  # an engine's overflow checks change no size
+            self._guesses.setdefault(what, {})[site] = None
+
+    def finish(self) -> Trace:
+        """A copy, since storages go on dying."""
+        assumptions = list(self.trace.assumptions)
+        for what, places in self._guesses.items():
+            sites = [site for site in places if site]
+            rest = len(sites) - GUESSES_LISTED
+            where = ", ".join(sites[:GUESSES_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+            assumptions += [f"Guessed {what}, at {where}."] if sites else []
+        config = configured()
+        expandable = is_expandable(config)
+        assumptions += ["The allocator has expandable segments, as set here."] * expandable
+        if others := [word for word in options_in(config) if "expandable_segments" not in word]:
+            assumptions.append(f"The allocator's setting {','.join(others)} is not modelled.")
+        return dataclasses.replace(
+            self.trace,
+            events=list(self.trace.events),
+            stretches=list(self.trace.stretches),
+            assumptions=assumptions,
+            expandable=expandable,
+        )
+
+    def _name_gradients(self) -> None:
+        """What backward made and did not release."""
+        start = self.trace.stretches[-1].start
+        unpaired: set[Allocation | None] = set()
+        for event in self.trace.events[start:]:
+            unpaired ^= {event}
+        for event in unpaired.difference(self.trace.events[:start]):
+            if event is not None and event.operator != "cuBLAS workspace":
+                event.role = "gradients" if event.role != "parameters" else event.role
+
+
+def _caller() -> tuple[str, bool]:
+    """The nearest line outside torch and memprof, and whether it is an engine's own work."""
+    frame: Any = sys._getframe(2)
+    by_engine = in_model = False
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file not in _files:
+            _files[file] = _classify(file, frame.f_globals.get("__name__", ""))
+        name, is_layer, is_engine = _files[file]
+        in_model |= is_layer
+        by_engine |= is_engine and not in_model
+        if name is not None:
+            return name and f"{name}:{frame.f_lineno}", by_engine
+        frame = frame.f_back
+    return "", by_engine
+
+
+def _classify(file: str, module: str) -> tuple[str | None, bool, bool]:
+    """The name is None for a file to look past, and empty where the dry run itself begins."""
+    name = None if file.startswith((_TORCH, _OWN, "<frozen")) else os.path.basename(file)
+    if module.endswith(("planning.worker", "dry.model.training")):
+        name = ""
+    return name, module.startswith("torch.nn.modules"), module.startswith(_ENGINES)

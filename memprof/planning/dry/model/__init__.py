@@ -1,0 +1,1 @@
+"""Dry-runs a model from its config."""

@@ -1,0 +1,1 @@
+"""Dry-runs the user's script."""

@@ -1,0 +1,166 @@
+"""What transformers, accelerate, Lightning and DeepSpeed need in order to run a script dry."""
+
+import functools
+import inspect
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+
+from memprof.common.errors import InputError
+from memprof.common.imports import when_imported
+from memprof.planning.cards import Card
+from memprof.planning.dry.cuda import process_group
+from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.tensors import GPU
+from memprof.planning.dry.model.optimizers import adapt_bitsandbytes
+from memprof.planning.dry.script.phase_tracker import Watcher
+
+
+def adapt_frameworks(card: Card, ledger: Ledger, watcher: Watcher) -> None:
+    when_imported("transformers.modeling_utils", lambda m: _load_no_weights(m, ledger))
+    when_imported("transformers.trainer", lambda m: _adapt_trainer(m, ledger, watcher))
+    when_imported("accelerate.accelerator", _adapt_accelerate)
+    when_imported("deepspeed", lambda m: _adapt_deepspeed(m, card, ledger))
+    when_imported("bitsandbytes", lambda m: adapt_bitsandbytes(m, ledger))
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        when_imported(package, _adapt_lightning)
+
+
+def _load_no_weights(modeling: Any, ledger: Ledger) -> None:
+    def from_pretrained(
+        kind: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+    ) -> Any:
+        import transformers
+
+        from memprof.planning.dry.model.build import build_empty
+        from memprof.planning.dry.model.quantize import load_in_4bit
+
+        name, config = pretrained_model_name_or_path, options.pop("config", None)
+        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
+        attention = options.pop("attn_implementation", None)
+        quantization = options.pop("quantization_config", None)
+        if not isinstance(config, transformers.PretrainedConfig):
+            config, options = kind.config_class.from_pretrained(
+                config or name, return_unused_kwargs=True, **options
+            )
+        if dtype == "auto" or (dtype is None and int(transformers.__version__.split(".")[0]) >= 5):
+            dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
+        attention = attention or getattr(config, "_attn_implementation_internal", None)
+        if isinstance(attention, str) and "flash" in attention:
+            attention = "sdpa"
+        quantization = quantization or getattr(config, "quantization_config", None)
+        four_bit = _four_bit_options(quantization)
+        places = options.get("device_map")
+        direct = quantization is not None or (places is not None and str(places) != "cpu")
+        own = set(inspect.signature(kind.__init__).parameters) & set(options)
+        with ledger.ignoring_host():
+            model = build_empty(
+                kind, config, dtype, attention, **{key: options[key] for key in own}
+            )
+        if four_bit is not None:
+            from transformers.quantizers import AutoHfQuantizer
+
+            load_in_4bit(model, ledger, **four_bit)
+            model.hf_quantizer = AutoHfQuantizer.from_config(quantization)  # Trainer may ask it
+        if direct:
+            model.to(GPU).hf_device_map = {"": 0}
+            ledger.assume("A model with a device_map is placed whole on one GPU.")
+        ledger.count_on_host(model.parameters())
+        model.config.name_or_path = model.name_or_path = str(name)
+        return (model.eval(), {}) if options.get("output_loading_info") else model.eval()
+
+    modeling.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+def _four_bit_options(config: Any) -> dict[str, Any] | None:
+    if config is None:
+        return None
+    values = config if isinstance(config, dict) else config.to_dict()
+    if not values.get("load_in_4bit"):
+        raise InputError("only bitsandbytes' 4-bit quantization is modelled: use load_in_4bit=True")
+    return {
+        "compute_dtype": getattr(torch, values.get("bnb_4bit_compute_dtype", "float32")),
+        "quant_type": values.get("bnb_4bit_quant_type", "fp4"),
+        "compress_statistics": values.get("bnb_4bit_use_double_quant", False),
+    }
+
+
+def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
+    module.get_reporting_integration_callbacks = lambda *args, **kwargs: []
+    kind = module.Trainer
+    train, evaluation_loop = kind.train, kind.evaluation_loop
+
+    @functools.wraps(evaluation_loop)
+    def evaluating(*args: Any, **kwargs: Any) -> Any:
+        watcher.named_phase = "eval"
+        ledger.begin("eval")
+        try:
+            return evaluation_loop(*args, **kwargs)
+        finally:
+            watcher.named_phase = None
+            ledger.begin("other")
+
+    from transformers.trainer_callback import TrainerCallback
+
+    class EvaluatesBeforeTheEnd(TrainerCallback):
+        def __init__(self, trainer: Any) -> None:
+            self._trainer: Any = trainer
+
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            if watcher.has_seen_enough and self._trainer is not None:
+                trainer, self._trainer = self._trainer, None
+                if trainer.compute_metrics is not None:  # it would work on whole arrays of zeros
+                    trainer.compute_metrics = lambda *args, **kwargs: {}
+                ledger.assume("The Trainer evaluates once, after the last step.")
+                trainer.evaluate()
+
+    @functools.wraps(train)
+    def training(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if trainer.eval_dataset is not None:
+            trainer.add_callback(EvaluatesBeforeTheEnd(trainer))
+        if kwargs.pop("resume_from_checkpoint", None) or any(args[:1]):
+            ledger.assume("Training starts afresh instead of resuming.")
+        return train(trainer, None, *args[1:], **kwargs)
+
+    kind.train, kind.evaluation_loop = training, evaluating
+
+
+def _adapt_accelerate(module: Any) -> None:
+    module.filter_trackers = lambda *args, **kwargs: []
+    module.Accelerator.get_tracker = lambda *args, **kwargs: MagicMock()
+
+
+def _adapt_lightning(package: Any) -> None:
+    construct = package.Trainer.__init__
+
+    @functools.wraps(construct)
+    def __init__(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("logger") is not False:
+            kwargs["logger"] = package.loggers.logger.DummyLogger()
+        construct(trainer, *args, **kwargs)
+
+    package.Trainer.__init__ = __init__
+
+
+def _adapt_deepspeed(deepspeed: Any, card: Card, ledger: Ledger) -> None:
+    process_group.place_deepspeed_on(card, deepspeed, ledger)
+    initialize = deepspeed.initialize
+
+    def in_place_adam(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        return torch.optim.AdamW(parameters, fused=True)
+
+    @functools.wraps(initialize)
+    def initializing(*args: Any, **kwargs: Any) -> Any:
+        made = initialize(*args, **kwargs)
+        process_group.name_deepspeed_buffers(made[1], ledger)
+        return made
+
+    # Their kernels would be compiled, and would write to tensors that have no memory.
+    for kind in (deepspeed.ops.adam.FusedAdam, deepspeed.ops.adam.DeepSpeedCPUAdam):
+        kind.__new__ = lambda cls, *args, **kwargs: in_place_adam(*args or kwargs.values())
+    engine = deepspeed.runtime.engine
+    engine.DeepSpeedEngine.zero_force_ds_cpu_optimizer = lambda self: False
+    engine.MonitorMaster.__init__ = lambda self, config: setattr(self, "enabled", False)
+    deepspeed.initialize = initializing

@@ -1,0 +1,159 @@
+"""A dry run of the user's own script."""
+
+import functools
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from memprof.common.errors import InputError
+from memprof.common.run_script import Program
+from memprof.common.units import MIB
+from memprof.planning.dry.cuda import cuda_module, devices, process_group
+from memprof.planning.dry.cuda.start import is_gpu, start
+from memprof.planning.dry.fake import torch_private
+from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.operators import convert
+from memprof.planning.dry.fake.tensors import GPU
+from memprof.planning.dry.script.frameworks import adapt_frameworks
+from memprof.planning.dry.script.phase_tracker import Enough, Watcher
+from memprof.planning.dry.script.side_effects import prevent_saving_and_tracking
+from memprof.planning.settings import GPUS_ON_A_NODE, Request
+from memprof.planning.trace import Trace
+
+HOST_FLOATS = 32 * MIB
+STOPS_IGNORED = 20  # by a bare `except:`, before the script is no longer unwound
+
+
+def dry_run(request: Request, deliver: Callable[[Trace, str], NoReturn]) -> NoReturn:
+    """`deliver` is given the trace and a description of what ran."""
+    program = Program(request.script[0], request.script[1:])
+    program.prepare()
+    gpus = request.settings.gpus
+    run = start(request.card, request.as_cuda)
+    run.host_floats, ledger = HOST_FLOATS, run.ledger
+    ended: list[Trace] = []
+
+    def stop(when: str) -> NoReturn:
+        if not ended:
+            ledger.assume(
+                f"The script was stopped {when}: a later, larger batch or phase is not seen."
+            )
+        ended.append(ended[0] if ended else finish())
+        if len(ended) > STOPS_IGNORED:
+            conclude(ended[0])
+        raise Enough
+
+    def finish() -> Trace:
+        ledger.trace.ranks_on_node = min(gpus, GPUS_ON_A_NODE)
+        if gpus > 1 and not torch.distributed.is_initialized() and not joined:
+            ledger.assume("The script starts no process group, so all of it counts on one GPU.")
+        return ledger.finish()
+
+    def conclude(trace: Trace) -> NoReturn:
+        if not any(event and event.on_gpu for event in trace.events):
+            raise InputError(
+                f"{program.target} put nothing on the GPU: move the model and its batches "
+                'there, as in `.to("cuda")`'
+            )
+        deliver(trace, ": ".join(filter(None, [os.path.basename(program.target), watcher.subject])))
+
+    cuda_module.answer_for(request.card, gpus, ledger)
+    watcher = Watcher(ledger, devices.map_cuda_devices(), stop)
+    watcher.install()
+    prevent_saving_and_tracking(ledger)
+    adapt_frameworks(request.card, ledger, watcher)
+    joined = _stay_in_one_process(request, watcher)
+    _load_on_the_host()
+    _note_what_is_not_modelled(ledger)
+    try:
+        program.execute()
+    except Enough:
+        pass
+    except SystemExit as exit:
+        if exit.code and not ended:
+            said = f"status {exit.code}" if isinstance(exit.code, int) else f"“{exit.code}”"
+            raise InputError(f"{program.target} exited with {said}: check its arguments") from None
+    except Exception as error:
+        if not ended:
+            raise _failure(program.target, error) from None
+    conclude(ended[0] if ended else finish())
+
+
+def _failure(script: str, error: Exception) -> Exception:
+    if isinstance(error, InputError):
+        return InputError(f"{_place(script, error)}: {error}")
+    if os.environ.get("MEMPROF_DEBUG"):
+        return error
+    said = " ".join(str(error).split())[:300]
+    advice = "fix that, or if the script works on a GPU, measure it there with `memprof run`"
+    if isinstance(error, KeyError) and said.strip("'") in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        advice = "it expects a launcher, so give --gpus N before --script"
+    elif isinstance(error, ModuleNotFoundError):
+        advice = "install that package"
+    return InputError(f"{_place(script, error)} raised {type(error).__name__} ({said}): {advice}")
+
+
+def _place(script: str, error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    home = os.path.dirname(os.path.abspath(script)) + os.sep
+    own = [f for f in frames if os.path.abspath(f.filename).startswith(home)]
+    own = [
+        f
+        for f in own
+        if "-packages" not in f.filename and f"memprof{os.sep}" not in f.filename[len(home) :]
+    ]
+    return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else script
+
+
+def _stay_in_one_process(request: Request, watcher: Watcher) -> list[int]:
+    """Returns a list that gains the size of each process group that the script starts."""
+    joined: list[int] = []
+    if "gpus" in request.given and request.settings.gpus > 1:
+        process_group.announce_ranks(request.settings.gpus)
+
+    def init_process_group(*args: Any, world_size: int = -1, **kwargs: Any) -> None:
+        joined.append(world_size if world_size > 0 else request.settings.gpus)
+        process_group.join(joined[-1])
+
+    def spawn(fn: Callable[..., Any], args: Any = (), *rest: Any, **options: Any) -> None:
+        fn(0, *args)
+
+    torch.distributed.init_process_group = init_process_group
+    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
+    # Workers' tensors would come through shared memory, which fake tensors do not have.
+    torch_private.load_in_this_process(
+        lambda batches: batches < 2 or not watcher.evaluation_has_levelled()
+    )
+    return joined
+
+
+def _load_on_the_host() -> None:
+    load = torch.load
+
+    @functools.wraps(load)
+    def loading(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(f, "cpu", *args, **kwargs)
+        if not is_gpu(map_location):
+            return loaded
+        if isinstance(loaded, torch.nn.Module):
+            return loaded.to(GPU)
+        return convert(loaded, lambda tensor: tensor.to(GPU))
+
+    torch.load = loading
+
+
+def _note_what_is_not_modelled(ledger: Ledger) -> None:
+    def uncompiled(model: Any = None, **options: Any) -> Any:
+        by_a_library = "-packages" in sys._getframe(1).f_code.co_filename  # as it is imported
+        if isinstance(model, torch.nn.Module) or not by_a_library:
+            ledger.assume("torch.compile is off; compiled code usually needs less.")
+        return (lambda function: function) if model is None else model
+
+    torch.compile = uncompiled
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+    warnings.filterwarnings("ignore", ".*(pin_memory|CUDA is not available)")

@@ -1,0 +1,1 @@
+"""Starts and stops the one profiler of a process."""

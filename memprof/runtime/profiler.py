@@ -1,0 +1,262 @@
+"""Joins capture to a recording. A process has one profiler at a time, whichever way it came in."""
+
+import atexit
+import os
+import platform
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from memprof import __version__
+from memprof.allocator.settings import configured
+from memprof.capture.core import launch_info
+from memprof.capture.core.error_boundary import Guard
+from memprof.capture.core.event_log import Journal
+from memprof.capture.core.monitor import Monitor
+from memprof.capture.failures import exceptions
+from memprof.capture.failures.oom_recorder import Failures
+from memprof.common.imports import ipython_shell, when_imported
+from memprof.common.messages import warn
+from memprof.common.patching import Patches
+from memprof.recording import schema
+from memprof.recording.runs import DEFAULT_FOLDER, spawned_by
+from memprof.recording.writer import Writer
+from memprof.runtime.report_process import make_report
+from memprof.sources.host import Host
+
+if TYPE_CHECKING:
+    from memprof.capture.recorder import Recorder
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "lightning", "trl")
+
+_active: "Profiler | None" = None
+_lock = threading.RLock()
+
+
+def is_disabled() -> bool:
+    return os.environ.get("MEMPROF_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def checked_folder(output_dir: Any) -> str | os.PathLike[str] | None:
+    if output_dir is not None and not isinstance(output_dir, (str, os.PathLike)):
+        raise TypeError(f"output_dir must be a path, not {type(output_dir).__name__}")
+    return output_dir
+
+
+def acquire(
+    folder: str | os.PathLike[str] | None, earlier: "Profiler | None" = None
+) -> "Profiler | None":
+    """Join the running profiler, or start one: in `earlier`'s recording, if given.
+
+    Each call needs a `release`. None means that there will be no profiling.
+    """
+    global _active
+    if is_disabled():
+        return None
+    with _lock:
+        if _active is None:
+            try:
+                _active = Profiler(_journal_for(folder, earlier))
+                _active.start()
+            except Exception as error:
+                if _active is not None:
+                    _active.detach()
+                _active = None
+                warn(f"could not start ({type(error).__name__}: {error}). Training goes on.")
+                return None
+        _active.users += 1
+        return _active
+
+
+def _journal_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | None") -> Journal:
+    if earlier is not None and earlier.path.exists() and earlier.journal.header.pid == os.getpid():
+        earlier.journal.writer.reopen()
+        return earlier.journal
+    header = launch_info.describe_process()
+    wanted = Path(DEFAULT_FOLDER if folder is None else folder).expanduser().absolute()
+    try:
+        writer = Writer(wanted, header, warn)
+    except OSError as error:
+        spare = Path(tempfile.mkdtemp(prefix="memprof-"))
+        writer = Writer(spare, header, warn)
+        warn(f"cannot write to {wanted} ({error.strerror}), so the recording goes to {spare}")
+    return Journal(writer, header)
+
+
+class Profiler:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.users = 0
+        self.recorder: Recorder | None = None  # None until torch is imported
+        self.failed = False
+        self.has_spawned = False
+        self.patches = Patches()
+        self.guard = Guard("profiling", self._report_error)
+        self.host = Host()
+        self.monitor = Monitor(journal, self.host, Guard("the heartbeat", self._report_error))
+        self._has_reported_error = False
+        self._running = False
+        self._failures = Failures(journal, self.host, self._phase)
+        self._post_mortem = Guard("the post-mortem", self._report_error)
+        self._watches_cells = self._ran_out = False
+
+    @property
+    def path(self) -> Path:
+        return self.journal.writer.path
+
+    def start(self) -> None:
+        self._running = True
+        self.monitor.start()
+        self.patches.on_undo(when_imported("torch", lambda _: self.guard.run(self._attach)))
+        atexit.register(self._stop_at_exit)
+        self.patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
+
+    def tell(self, action: "Callable[[Recorder], Any]") -> Any:
+        """Run `action` on the recorder, if there is a working one. It cannot raise."""
+        recorder = self.recorder
+        return None if recorder is None else recorder.guard.run(action, recorder)
+
+    def add_settings(self, values: dict[str, Any]) -> None:
+        self.guard.run(self.journal.event, schema.Settings(values))
+
+    def release(self, error: BaseException | None = None) -> None:
+        """`error` is the exception that is leaving the profiled code, if any."""
+        global _active
+        with _lock:
+            if not self._running:
+                return
+            self.users -= 1
+            if self.users:
+                return
+            self._running, _active = False, None
+        self._stop(error)
+
+    def finish(self, error: BaseException | None) -> None:
+        """The program is over, even if a `profile()` or a callback of its own is still open."""
+        self.users = 1
+        self.release(error)
+
+    def error_passed(self, error: BaseException) -> None:
+        """An exception is leaving a phase. The program may yet catch it."""
+        if self._running and self._post_mortem.run(self._failures.saw, error):
+            self._post_mortem.run(self._watch_notebook_cells)
+
+    def reported_runs(self) -> list[Path]:
+        """A recording for each run to report on: a parent that only spawned ranks has none."""
+        spawned = spawned_by(self.path) if self.has_spawned else None
+        if spawned is None:
+            return [self.path]
+        return [self.path, spawned] if self.journal.rows or self._ran_out else [spawned]
+
+    def detach(self) -> None:
+        """Undo every patch."""
+        self._running = False
+        self.patches.undo()
+        if self.recorder is not None:
+            self.recorder.stop()
+
+    def _attach(self) -> None:
+        from memprof.capture.failures.oom_context import Autopsy
+        from memprof.capture.library_patches import Engines
+        from memprof.capture.recorder import Recorder
+
+        self.recorder = Recorder(
+            self.journal, self.host, self.monitor, self._report_error, self.error_passed
+        )
+        self.recorder.start()
+        guard = Guard("part of the post-mortem", self._report_error)
+        self._failures.autopsy = Autopsy(self.recorder, self.monitor, guard)
+        Engines(self.recorder, self.patches, self.error_passed).install()
+        self._write_versions()
+
+    def _phase(self) -> str:
+        return "setup" if self.recorder is None else self.recorder.machine.phase
+
+    def _watch_notebook_cells(self) -> None:
+        """With `prof.step()` in a notebook, an uncaught error ends neither profile nor process."""
+        shell = ipython_shell()
+        if shell is not None and not self._watches_cells:
+            self._watches_cells = True
+            shell.events.register("post_run_cell", self._cell_ended)
+            self.patches.on_undo(lambda: shell.events.unregister("post_run_cell", self._cell_ended))
+
+    def _cell_ended(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        if error is not None and self._post_mortem.run(self._failures.saw, error):
+            self._failures.went_uncaught()
+            self.guard.run(lambda: self.journal.event(self._failures.ending(None)))
+            self.guard.run(self.journal.writer.tend)
+            self.guard.run(make_report, self.path, True)
+
+    def _write_versions(self) -> None:
+        loaded: dict[str, ModuleType | None] = {name: sys.modules.get(name) for name in _LIBRARIES}
+        versions = {name: _version_of(module) for name, module in loaded.items() if module}
+        allocator = configured()
+        self.add_settings(
+            {
+                "python": platform.python_version(),
+                **versions,
+                "memprof": __version__,
+                **({"allocator_config": allocator} if allocator else {}),
+            }
+        )
+
+    def _stop(self, error: BaseException | None) -> None:
+        end = self._post_mortem.run(self._failures.ending, error)
+        if end is None:
+            end = schema.End("error" if exceptions.is_failure(error) else "finished")
+        self.failed, self._ran_out = end.status != "finished", end.status == "oom"
+        if not self._ran_out:
+            self._failures.remove_stale_snapshot()
+        try:
+            self.tell(lambda recorder: recorder.flush(self.failed))
+            self.monitor.stop()
+        finally:
+            closing = Guard("profiling", self._report_error)
+            closing.run(self.detach)
+        closing.run(self._write_versions)
+        closing.run(self.journal.event, end)
+        closing.run(self.journal.writer.close)
+        closing.run(self._write_report)
+
+    def _stop_at_exit(self) -> None:
+        is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+        self.finish(None if is_interactive else getattr(sys, "last_value", None))
+
+    def _write_report(self) -> None:
+        # The parent prints for the ranks that it spawned, since it outlives a killed one.
+        speaks = (self.journal.header.rank == 0 or self.failed) and launch_info.spawned is None
+        for recording in self.reported_runs():
+            cause = make_report(recording, speaks)
+            if cause is not None and not self.journal.writer.has_warned:
+                warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
+
+    def _report_error(self, text: str) -> None:
+        if not self._has_reported_error:
+            self._has_reported_error = True
+            warn(text)
+            self.journal.sample(schema.Notice(text[0].upper() + text[1:]))
+
+
+def _forget_in_child() -> None:
+    """A forked DataLoader worker must not write to its parent's recording."""
+    global _active, _lock
+    profiler, _active, _lock = _active, None, threading.RLock()
+    if profiler is not None:
+        profiler.guard.stopped = True
+        profiler.detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def _version_of(module: ModuleType) -> str | None:
+    """Older transformers keep it in a table of their lazy module."""
+    names = vars(module)
+    version = names.get("__version__") or names.get("_objects", {}).get("__version__")
+    return None if version is None else str(version)
