@@ -8,16 +8,23 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from memprof.callbacks.session import Session
 from memprof.callbacks.trainer_logs import peaks_added
 from memprof.runtime import profiler
 
-if TYPE_CHECKING:
-    from memprof.callbacks.trainer import MemProfCallback
+
+class Callback(Protocol):
+    """What the subclass needs of `MemProfCallback`."""
+
+    _session: Session
+
+    def _enter(self, trainer: Any, method: str, phase: str | None) -> None: ...
+
 
 Method = Callable[..., Any]
-Finder = Callable[[Any], "MemProfCallback | None"]  # a trainer's callback, if it still has one
+Finder = Callable[[Any], Callback | None]  # a trainer's callback, if it still has one
 
 # By the base's id, and weak: a Trainer class defined in a function may close over the model.
 _subclasses: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()

@@ -11,6 +11,7 @@ import zipfile
 from dataclasses import dataclass
 
 from memprof.common.errors import InputError
+from memprof.common.own_files import is_own
 
 
 @dataclass
@@ -65,8 +66,6 @@ class Program:
 
 def show_uncaught(error: BaseException) -> None:
     """Print an exception as Python would have, without the frames that memprof added."""
-    from memprof.capture.core.stacks import is_own
-
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:

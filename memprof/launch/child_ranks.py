@@ -15,6 +15,7 @@ from memprof.common.imports import when_imported
 from memprof.runtime import profiler
 
 Function = Callable[..., Any]
+Start = Callable[[str], "profiler.Profiler | None"]  # profiles this process, into a folder
 
 # Lightning's DDP runs the script again, with a command from one of these functions.
 _RELAUNCHERS = tuple(
@@ -29,9 +30,9 @@ _RELAUNCHERS = tuple(
 _COMMAND_MAKERS = ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
 
 
-def follow_child_ranks(active: profiler.Profiler) -> None:
-    patches = {
-        "torch.multiprocessing": _follow_spawn,
+def follow_child_ranks(active: profiler.Profiler, start: Start) -> None:
+    patches: dict[str, Function] = {
+        "torch.multiprocessing": functools.partial(_follow_spawn, start),
         **dict.fromkeys(_RELAUNCHERS, _follow_relaunch),
     }
     for name, patch in patches.items():
@@ -44,15 +45,14 @@ class _ProfiledRank:
     """Stands in for the function given to `mp.spawn`, and is pickled with it."""
 
     function: Function
+    start: Start
     folder: str
     processes: int
     parent: str
 
     def __call__(self, index: int, *args: Any) -> Any:
-        from memprof.launch import run
-
         launch_info.spawned = launch_info.Spawned(index, self.processes, self.parent)
-        active, failure = run.start(self.folder), None
+        active, failure = self.start(self.folder), None
         try:
             return self.function(index, *args)
         except BaseException as error:
@@ -64,7 +64,7 @@ class _ProfiledRank:
             del failure
 
 
-def _follow_spawn(active: profiler.Profiler, module: Any) -> None:
+def _follow_spawn(start: Start, active: profiler.Profiler, module: Any) -> None:
     def wrap(original: Function) -> Function:
         signature = inspect.signature(original)
 
@@ -74,6 +74,7 @@ def _follow_spawn(active: profiler.Profiler, module: Any) -> None:
             active.has_spawned = True
             call.arguments["fn"] = _ProfiledRank(
                 call.arguments["fn"],
+                start,
                 str(active.path.parent),
                 call.arguments.get("nprocs", 1),
                 active.path.name,

@@ -56,7 +56,7 @@ def start(folder: str | None) -> profiler.Profiler | None:
     active = profiler.acquire(folder)
     if active is not None:
         attach_to_frameworks(active)
-        follow_child_ranks(active)
+        follow_child_ranks(active, start)
     return active
 
 

@@ -107,6 +107,11 @@ _A_PROCESS = re.compile(r"process(\d{1,10})has" + _SIZE)
 _INDEX = re.compile(r"[gn]pu(\d{1,3})(?:;|has)|ondevice(\d{1,3})would")
 
 
+def sizes_of(figures: Figures) -> dict[str, int]:
+    """The known ones, as a recording stores them."""
+    return {name: size for name, size in vars(figures).items() if isinstance(size, int)}
+
+
 def parse_message(text: str) -> Message | None:
     """Read the text of one error. None if it is not about running out of memory."""
     squashed = "".join(text[:LONGEST_MESSAGE].lower().split())

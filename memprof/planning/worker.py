@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
 from memprof.common.errors import InputError
+from memprof.common.own_files import is_own
 from memprof.planning.answer import Answer, Outcome
 from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
@@ -57,11 +58,8 @@ def explain_failure(error: BaseException) -> str:
     if os.environ.get("MEMPROF_DEBUG"):
         return "".join(traceback.format_exception(error))
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [
-        f
-        for f in frames
-        if not any(f"{os.sep}{name}{os.sep}" in f.filename for name in ("torch", "planning"))
-    ]
+    in_torch = f"{os.sep}torch{os.sep}"
+    outside = [f for f in frames if not (is_own(f.filename) or in_torch in f.filename)]
     frame = (outside or frames)[-1]
     words = " ".join(str(error).split())[:300]
     return (

@@ -48,7 +48,8 @@ def find_eval_residue(recording: Recording, series: DeviceSeries) -> Iterator[Fi
                     f"Eval residue: {format_size(size)} stays allocated after evaluation, on top "
                     f"of a training peak of {format_size(peak)}."
                 ),
-                fix=f"{leak_advice.residue_fix(track, series.device.name)} Saves {format_size(size)}.",
+                fix=leak_advice.residue_fix(track, series.device.name)
+                + f" Saves {format_size(size)}.",
                 phase="eval",
                 step=series.step_at(row),
                 bytes=size,

@@ -9,8 +9,8 @@ import sysconfig
 from collections import Counter
 from collections.abc import Iterable
 
-import memprof
 from memprof.common.imports import ipython_shell
+from memprof.common.own_files import EXAMPLES, is_own
 from memprof.recording.schema import Site
 from memprof.recording.sites import INSTALLED, Frame, choose_site, outside_torch
 from memprof.sources.source import Stack
@@ -18,20 +18,13 @@ from memprof.sources.source import Stack
 MOST_SITES = 5
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
-_EXAMPLES = os.path.join(os.path.dirname(memprof.__file__), "examples") + os.sep
 # Libraries by name too: they are often installed from a checkout.
 _FRAMEWORKS = ("torch", "transformers", "accelerate", "deepspeed", "lightning", "peft", "trl")
 
 
 @functools.cache
-def is_own(file: str) -> bool:
-    folders = [*memprof.__path__, *getattr(sys.modules.get("memprof.callbacks"), "__path__", [])]
-    return file.startswith(tuple(f + os.sep for f in folders)) and not file.startswith(_EXAMPLES)
-
-
-@functools.cache
 def is_users(file: str) -> bool:
-    if file.startswith((_EXAMPLES, "<ipython-input", "<stdin>", "<python-input")):
+    if file.startswith((EXAMPLES, "<ipython-input", "<stdin>", "<python-input")):
         return True
     if file == "<string>":
         return sys.argv[:1] == ["-c"]

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from memprof.capture.core.stacks import is_own
+from memprof.common.own_files import is_own
 from memprof.oom.message import Message, parse_message
 from memprof.recording.redact import redact_text
 from memprof.sources.source import Stack

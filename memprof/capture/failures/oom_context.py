@@ -16,9 +16,8 @@ from memprof.capture.core.monitor import Monitor
 from memprof.capture.core.stacks import without_own_frames
 from memprof.capture.failures import exceptions, oom_frames
 from memprof.capture.failures.measures import measures_in, shard_count
-from memprof.capture.failures.oom_recorder import sizes_of
 from memprof.capture.recorder import Recorder
-from memprof.oom.message import Figures, Message
+from memprof.oom.message import Figures, Message, sizes_of
 from memprof.recording.schema import Failure
 from memprof.sources.cuda import CudaSource
 from memprof.sources.source import Stack

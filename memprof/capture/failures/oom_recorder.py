@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from memprof.capture.core.event_log import Journal
 from memprof.capture.core.stacks import calling_sites
 from memprof.capture.failures import exceptions
-from memprof.oom.message import Figures, Message
+from memprof.oom.message import Message, sizes_of
 from memprof.recording.schema import End, Failure, HostSample
 from memprof.sources.host import Host, address_space_limit
 
@@ -123,10 +123,6 @@ class Failures:
 
     def _snapshot_path(self) -> Path:
         return self._journal.writer.path.with_suffix(".pickle")
-
-
-def sizes_of(figures: Figures) -> dict[str, int]:
-    return {name: size for name, size in vars(figures).items() if isinstance(size, int)}
 
 
 def _gives_up(error: BaseException) -> bool:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from memprof.capture.core.attributes import instance_dict
-from memprof.capture.core.stacks import is_own, is_users
+from memprof.capture.core.stacks import is_users
 from memprof.capture.holders.references import label_of, locals_of
+from memprof.common.own_files import is_own
 
 Root = tuple[str, str, Any]  # scope, name, value
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-import memprof
 from memprof.allocator.settings import configured, is_expandable, options_in
+from memprof.common.own_files import is_own
 from memprof.common.units import KIB
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.trace import EMPTY_CACHE, Allocation, Stretch, Trace
@@ -18,7 +18,6 @@ from memprof.planning.trace import EMPTY_CACHE, Allocation, Stretch, Trace
 SITE_FROM = 64 * KIB
 GUESSES_LISTED = 8
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OWN = memprof.__path__[0] + os.sep
 _ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "deepspeed")
 _files: dict[str, tuple[str | None, bool, bool]] = {}
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "eval": "activations"}
@@ -193,7 +192,7 @@ def _caller() -> tuple[str, bool]:
 
 def _classify(file: str, module: str) -> tuple[str | None, bool, bool]:
     """The name is None for a file to look past, and empty where the dry run itself begins."""
-    name = None if file.startswith((_TORCH, _OWN, "<frozen")) else os.path.basename(file)
+    name = None if is_own(file) or file.startswith((_TORCH, "<frozen")) else os.path.basename(file)
     if module.endswith(("planning.worker", "dry.model.training")):
         name = ""
     return name, module.startswith("torch.nn.modules"), module.startswith(_ENGINES)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from memprof.common.errors import InputError
+from memprof.common.own_files import is_own
 from memprof.common.run_script import Program
 from memprof.common.units import MIB
 from memprof.planning.dry.cuda import cuda_module, devices, process_group
@@ -102,11 +103,7 @@ def _place(script: str, error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     home = os.path.dirname(os.path.abspath(script)) + os.sep
     own = [f for f in frames if os.path.abspath(f.filename).startswith(home)]
-    own = [
-        f
-        for f in own
-        if "-packages" not in f.filename and f"memprof{os.sep}" not in f.filename[len(home) :]
-    ]
+    own = [f for f in own if "-packages" not in f.filename and not is_own(f.filename)]
     return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else script
 
 
