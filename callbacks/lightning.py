@@ -52,8 +52,8 @@ class MemProfLightningCallback(_Base):
         is_outermost = not session.is_open
         session.begin(trainer, self._output_dir or _default_folder(trainer), stage == "fit")
         if is_outermost:
-            session.tell(lambda _: _wrap_log_and_save(trainer, session))
-            self._sees_loops_return = bool(session.tell(lambda _: self._wrap_eval_loops(trainer)))
+            session.controls.attempt(_wrap_log_and_save, trainer, session)
+            self._sees_loops_return = bool(session.controls.attempt(self._wrap_eval_loops, trainer))
             session.add_settings(lambda: _settings_of(trainer))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -101,7 +101,7 @@ class MemProfLightningCallback(_Base):
         self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any
     ) -> None:
         if _is_compiled(pl_module):
-            self._session.tell(lambda recorder: recorder.machine.pass_ends())
+            self._session.controls.model_call_ends()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._sees_loops_return:
@@ -118,9 +118,7 @@ class MemProfLightningCallback(_Base):
     def _announce_if_compiled(self, pl_module: Any, batch: Any) -> None:
         """Lightning compiles `training_step` and its like whole, so no module call is seen."""
         if _is_compiled(pl_module):
-            self._session.tell(
-                lambda recorder: recorder.machine.pass_begins(pl_module, (batch,), {})
-            )
+            self._session.controls.model_call_begins(pl_module, batch)
 
     def _end(self, error: BaseException | None) -> None:
         self._session.end(error)

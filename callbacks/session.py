@@ -6,16 +6,14 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from memprof.capture.core.error_boundary import Guard
 from memprof.common.messages import warn
 from memprof.common.patching import Patches
 from memprof.common.units import MIB
 from memprof.runtime import profiler
-
-if TYPE_CHECKING:
-    from memprof.capture.recorder import Recorder
+from memprof.runtime.controls import Controls
 
 
 def attach_on_init(trainer_class: type, attach: Callable[[Any], None], patches: Patches) -> None:
@@ -55,6 +53,11 @@ class Session:
         return self._depth > 0
 
     @property
+    def controls(self) -> Controls:
+        """Outside `begin` and `end`, they do nothing."""
+        return self.profiler.controls if self.profiler and self.is_open else Controls()
+
+    @property
     def trainer(self) -> Any:
         return self._trainer() if self.is_open else None
 
@@ -73,14 +76,11 @@ class Session:
     def end(self, error: BaseException | None = None) -> None:
         if self._depth == 1 and self.profiler is not None:
             self.patches.undo()
-            self.tell(self._training_ends)
+            self._training_ends()
             self._depth = 0
             self.profiler.release(error)
         elif self._depth:
             self._depth -= 1
-
-    def tell(self, action: "Callable[[Recorder], Any]") -> Any:
-        return self.profiler.tell(action) if self.profiler is not None and self.is_open else None
 
     def add_settings(self, describe: Callable[[], dict[str, Any]]) -> None:
         if (active := self.profiler) is not None and self.is_open:
@@ -91,33 +91,29 @@ class Session:
 
         Without `owns_steps`, each optimizer update ends a step by itself.
         """
-
-        def begin(recorder: "Recorder") -> None:
-            self._trains = True
-            if owns_steps:
-                recorder.machine.step_owners.add(id(self))
-            recorder.framework_counts_from(step)
-
-        self.tell(begin)
+        self._trains = self.is_open
+        if owns_steps:
+            self.controls.claim_steps(self)
+        self.controls.training_begins(step)
 
     def step_begins(self) -> None:
-        self.tell(lambda recorder: recorder.machine.step_begins(by_framework=True))
+        self.controls.step_begins(by_framework=True)
 
     def step_ends(self, step: int) -> None:
-        self.tell(lambda recorder: recorder.machine.step_ends(step))
+        self.controls.step_ends(step)
 
     def batch_ends(self) -> None:
-        """Model calls from here on are no longer forward by the framework's word."""
-        self.tell(lambda recorder: recorder.machine.step_begins(by_framework=False))
+        """The framework's step is over, so model calls are no longer all taken for `forward`."""
+        self.controls.step_begins(by_framework=False)
 
     def enter(self, phase: str, entry: str = "evaluate") -> None:
         self._eval_peak_is_sent &= phase != "eval"
-        self.tell(lambda recorder: recorder.machine.enter(phase, entry))
+        self.controls.enter_phase(phase, entry)
 
     def leave(self, phase: str) -> None:
-        self.tell(lambda recorder: recorder.machine.leave(phase))
+        self.controls.leave_phase(phase)
         if phase == "eval" and self._eval_peak_is_sent:
-            self.tell(self._collect_peaks)
+            self._collect_peaks()
             self._unsent_peaks.pop("eval", None)
 
     @contextlib.contextmanager
@@ -133,39 +129,32 @@ class Session:
     def raised(self, error: BaseException, phase: str | None) -> None:
         """An exception is leaving `phase`, which is noted as where it happened, and then left."""
         if (active := self.profiler) is not None:
-            self.tell(lambda _: active.error_passed(error))
+            self.controls.attempt(active.error_passed, error)
         if phase is not None:
             self.leave(phase)
 
     def metrics(self) -> dict[str, float]:
         """Each phase's peak since the last call, named for experiment trackers."""
-        self.tell(self._collect_peaks)
-        self.tell(self._collect_running_evaluation)
+        self._collect_peaks()
+        # Trainer logs an evaluation's metrics from inside it, and the peak belongs with them.
+        if (peak := self.controls.running_evaluations_peak()) is not None:
+            self._eval_peak_is_sent = True
+            self._note_peak("eval", peak)
         peaks, self._unsent_peaks = self._unsent_peaks, {}
         return {_metric_name(phase): round(peak / MIB, 3) for phase, peak in peaks.items()}
 
-    def _collect_peaks(self, recorder: "Recorder") -> None:
-        for phase, peak in recorder.take_peaks().items():
+    def _collect_peaks(self) -> None:
+        for phase, peak in self.controls.take_peaks().items():
             self._note_peak(phase, peak)
-
-    def _collect_running_evaluation(self, recorder: "Recorder") -> None:
-        """Trainer logs an evaluation's metrics from inside it, and the peak belongs with them."""
-        from memprof.capture.core.meter import PEAK
-
-        passes = recorder.machine.passes
-        if passes is not None and passes.entry and passes.batches:
-            self._eval_peak_is_sent = True
-            for values in passes.stretch.values():
-                self._note_peak("eval", values[PEAK])
 
     def _note_peak(self, phase: str, peak: int) -> None:
         if peak > self._unsent_peaks.get(phase, 0):
             self._unsent_peaks[phase] = peak
 
-    def _training_ends(self, recorder: "Recorder") -> None:
+    def _training_ends(self) -> None:
         if self._trains and self.profiler is not None and self.profiler.users > 1:
             self.batch_ends()  # profiling goes on, and training may have left in mid-step
-        recorder.machine.step_owners.discard(id(self))
+        self.controls.release_steps(self)
         self._trains = False
 
 

@@ -61,18 +61,18 @@ class MemProfCallback(TrainerCallback):
         session.training_begins(state.global_step)
         if (trainer := session.trainer) is not None:
             session.add_settings(lambda: settings_of(trainer))
-            session.tell(lambda _: self._forecaster.training_begins(trainer))
+            session.controls.attempt(self._forecaster.training_begins, trainer)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._session.step_begins()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._session.step_ends(state.global_step)
-        self._session.tell(self._forecaster.step_ended)
+        self._session.controls.with_recorder(self._forecaster.step_ended)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs.get("eval_dataloader")
-        self._session.tell(lambda recorder: self._forecaster.batch_ended(recorder, loader))
+        self._session.controls.with_recorder(lambda r: self._forecaster.batch_ended(r, loader))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_late(None)
@@ -85,11 +85,11 @@ class MemProfCallback(TrainerCallback):
         is_outermost = not session.is_open
         self._begin(trainer, trainer.args, trains=phase is None)
         if is_outermost:
-            session.tell(lambda _: _put_early(trainer, self))
+            session.controls.attempt(_put_early, trainer, self)
             session.add_settings(lambda: settings_of(trainer))
         if phase is not None:
             session.enter(phase, entry=method)
-            session.tell(lambda _: self._forecaster.evaluation_begins(trainer, method))
+            session.controls.attempt(self._forecaster.evaluation_begins, trainer, method)
 
     def _begin(self, trainer: Any, args: Any, trains: bool) -> None:
         folder = self._output_dir or os.path.join(args.output_dir or ".", DEFAULT_FOLDER)

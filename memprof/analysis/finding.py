@@ -7,18 +7,6 @@ from memprof.recording.schema import Site
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-KINDS = (
-    "leak",
-    "eval_spike",
-    "eval_residue",
-    "cycle_garbage",
-    "batch_spike",
-    "host_leak",
-    "fragmentation",
-    "imbalance",
-    "oom",
-)
-GROWTH_KINDS = ("leak", "eval_residue", "cycle_garbage")  # of a device's memory
 
 
 @dataclass(kw_only=True)

@@ -4,12 +4,12 @@ import os
 import re
 
 from memprof.analysis.finding import Finding
+from memprof.analysis.kinds import KINDS
 from memprof.common.units import count_of
 from memprof.recording.schema import Site
 from memprof.recording.sites import INSTALLED
 
 SITES_SHOWN = 3
-_SITE_LABELS = {"oom": "failed at", "eval_spike": "at", "batch_spike": "at"}
 # Control codes, marks that reorder text, and what neither UTF-8 nor XML can carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -29,7 +29,7 @@ def short_path(file: str, root: str) -> str:
 
 
 def site_label(finding: Finding) -> str:
-    return _SITE_LABELS.get(finding.kind, "allocated")
+    return KINDS[finding.kind].site_label
 
 
 def site_place(site: Site, root: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memprof.analysis.finding import KINDS
+from memprof.analysis.kinds import KINDS
 from memprof.common.errors import InputError
 from memprof.common.units import format_size, parse_size
 

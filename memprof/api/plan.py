@@ -75,10 +75,10 @@ def plan(
     from memprof.planning.options import read_request
     from memprof.planning.runner import solve
     from memprof.planning.settings import SETTING_NAMES
-    from memprof.report.plan_progress import progress
+    from memprof.report.plan_progress import PlanProgress
 
     words = [script] if isinstance(script, (str, os.PathLike)) else script or []
     options = {name: arguments[name] for name in SETTING_NAMES}
     request = read_request(model, [*map(str, words)], gpu, host_memory, trust_remote_code, options)
-    with progress(quiet=bool(words)) as status:
-        return Plan(solve(request, status.update))
+    with PlanProgress(quiet=bool(words)) as progress:
+        return Plan(solve(request, progress.show))

@@ -13,7 +13,6 @@ from memprof.runtime import profiler
 
 if TYPE_CHECKING:
     from memprof.api.run import Run
-    from memprof.capture.recorder import Recorder
 
 _REPEATS_BEFORE_HINT = 2
 
@@ -70,7 +69,8 @@ class Profile:
             yield
             return
         self._in_step = True
-        active.tell(self._begin_step)
+        active.controls.claim_steps(self)
+        active.controls.step_begins(by_framework=False)
         try:
             yield
         except Exception as error:
@@ -78,7 +78,7 @@ class Profile:
             raise
         finally:
             self._in_step = False
-        active.tell(self._end_step)
+        active.controls.step_ends()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -90,14 +90,14 @@ class Profile:
         if active is None:
             yield
             return
-        active.tell(lambda recorder: recorder.machine.enter(name[:60], entry="phase"))
+        active.controls.enter_phase(name[:60], entry="phase")
         try:
             yield
         except Exception as error:
             active.error_passed(error)
             raise
         finally:
-            active.tell(lambda recorder: recorder.machine.leave(name[:60]))
+            active.controls.leave_phase(name[:60])
 
     def stop(self) -> None:
         """End profiling, print the summary and write the report."""
@@ -123,15 +123,8 @@ class Profile:
     def _stop(self, error: BaseException | None) -> None:
         if self._started and self._profiler is not None:
             self._started = False
-            self._profiler.tell(lambda recorder: recorder.machine.step_owners.discard(id(self)))
+            self._profiler.controls.release_steps(self)
             self._profiler.release(error)
-
-    def _begin_step(self, recorder: "Recorder") -> None:
-        recorder.machine.step_owners.add(id(self))
-        recorder.machine.step_begins(by_framework=False)
-
-    def _end_step(self, recorder: "Recorder") -> None:
-        recorder.machine.step_ends()
 
     def _hint_if_habit(self) -> None:
         active = self._profiler

@@ -14,6 +14,7 @@ from memprof.capture.core.attributes import instance_dict
 from memprof.capture.recorder import Recorder
 from memprof.common.imports import when_imported
 from memprof.common.patching import Patches
+from memprof.common.phase_rules import phase_of_update
 from memprof.recording.schema import Settings
 
 Method = Callable[..., Any]
@@ -100,7 +101,7 @@ class Engines:
         state = instance_dict(deepspeed_zero.inner_optimizer(engine.optimizer)).get("state", {})
         # Plain SGD never has state.
         is_first = engine.global_steps == engine.skipped_steps and not any(state.values())
-        return "optimizer_init" if is_first else "optimizer_step"
+        return phase_of_update(is_first)
 
     def _update_ends(self, engine: Any, succeeded: bool) -> None:
         machine = self._recorder.machine

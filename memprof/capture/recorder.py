@@ -103,6 +103,12 @@ class Recorder:
         peaks, self._peaks_since_asked = self._peaks_since_asked, {}
         return peaks
 
+    def running_evaluations_peak(self) -> int | None:
+        passes = self.machine.passes
+        if passes is None or not (passes.entry and passes.batches):
+            return None
+        return max((values[PEAK] for values in passes.stretch.values()), default=0)
+
     # The phase machine's listener
 
     def phase_changed(self, phase: str) -> None:

@@ -48,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
     from memprof.planning.runner import solve
     from memprof.planning.settings import SETTING_NAMES
     from memprof.report.console import open_console
-    from memprof.report.plan_progress import progress
+    from memprof.report.plan_progress import PlanProgress
     from memprof.report.plan_terminal import show_verdict, show_ways_out
 
     if args.script == []:
@@ -60,12 +60,13 @@ def execute(args: argparse.Namespace) -> int:
     console = open_console(sys.stdout)
 
     def on_verdict(answer: Answer) -> None:
-        status.clear()
         if not args.json:
+            progress.stop()
             show_verdict(answer, console)
+            progress.start()
 
-    with progress(quiet=bool(script)) as status:
-        answer = solve(request, status.update, on_verdict)
+    with PlanProgress(quiet=bool(script)) as progress:
+        answer = solve(request, progress.show, on_verdict)
     if args.json:
         print(json.dumps(answer.to_dict(), indent=2))
     else:

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+import charset_normalizer
+
 from memprof.common.errors import InputError
 
 CHUNK = 128 * 1024
@@ -17,10 +19,8 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\0": lzma.open,
 }
-_MARKED_ENCODINGS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-]
+# Anything else is read as UTF-8: the messages are ASCII, and interleaved ranks tear characters.
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 
 
@@ -59,24 +59,13 @@ def byte_chunks(file: BinaryIO, name: str) -> Iterator[bytes]:
 
 
 def utf8_chunks(first: bytes, rest: Iterator[bytes], name: str) -> Iterator[bytes]:
-    encoding = _wide_encoding(first)
-    if encoding is None and _is_binary(first):
+    match = charset_normalizer.from_bytes(first, cp_isolation=_UNICODE).best()
+    if match is None and _is_binary(first):
         raise InputError(f"{name} is neither a text log nor a PyTorch memory snapshot")
     chunks = itertools.chain([first], rest)
-    if encoding is None:
+    if match is None or match.encoding == "utf_8":
         return chunks
-    return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for marks, encoding in _MARKED_ENCODINGS:
-        if head.startswith(marks):
-            return encoding
-    sample = head[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 40:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+    return (text.encode() for text in codecs.iterdecode(chunks, match.encoding, "replace"))
 
 
 def _is_binary(head: bytes) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from memprof.analysis.analyze import Analysis
 from memprof.analysis.finding import Finding
+from memprof.analysis.kinds import KINDS, RSS
 from memprof.analysis.summary import DeviceSummary
 from memprof.recording.model import Ints
 from memprof.report import outcome
@@ -13,13 +14,6 @@ from memprof.report.timeline import entry_heights, highest_by_step, row_of_step
 
 MARKED_FINDINGS = 9
 FEWEST_STEPS = 20
-# Kinds that show as growth in a column, and what that column is. The others show in the peaks.
-_GROWTH = {
-    "leak": ("floor", "Memory held between steps"),
-    "eval_residue": ("floor", "Memory held between steps"),
-    "cycle_garbage": ("floor", "Memory held between steps"),
-    "host_leak": ("rss", "Process RSS"),
-}
 
 
 @dataclass
@@ -74,7 +68,7 @@ def _concerns(finding: Finding, device: DeviceSummary) -> bool:
     # Each rank has its own name for its device, and host memory belongs to all of them.
     return (
         len(finding.ranks) > 1
-        or finding.kind == "host_leak"
+        or KINDS[finding.kind].chart == RSS
         or finding.device in (None, device.name)
     )
 
@@ -83,7 +77,7 @@ def _evidence_on(
     analysis: Analysis, device: DeviceSummary, finding: Finding, first: int, last: int
 ) -> Evidence | None:
     series = device.series
-    column, subject = _GROWTH.get(finding.kind, (None, "Memory"))
+    column, subject = KINDS[finding.kind].chart or (None, "Memory")
     # Growth is measured from the first row, where an earlier warm-up must not swamp it.
     context = 0 if column and last - first >= 2 else max(FEWEST_STEPS - (last - first), 0) // 2
     rows = range(

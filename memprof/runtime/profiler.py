@@ -6,7 +6,6 @@ import platform
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -25,6 +24,7 @@ from memprof.common.patching import Patches
 from memprof.recording import schema
 from memprof.recording.runs import DEFAULT_FOLDER, spawned_by
 from memprof.recording.writer import Writer
+from memprof.runtime.controls import Controls
 from memprof.runtime.report_process import make_report
 from memprof.sources.host import Host
 
@@ -91,7 +91,7 @@ class Profiler:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.users = 0
-        self.recorder: Recorder | None = None  # None until torch is imported
+        self.controls = Controls()
         self.failed = False
         self.has_spawned = False
         self.patches = Patches()
@@ -108,17 +108,17 @@ class Profiler:
     def path(self) -> Path:
         return self.journal.writer.path
 
+    @property
+    def recorder(self) -> "Recorder | None":
+        """None until torch is imported."""
+        return self.controls.recorder
+
     def start(self) -> None:
         self._running = True
         self.monitor.start()
         self.patches.on_undo(when_imported("torch", lambda _: self.guard.run(self._attach)))
         atexit.register(self._stop_at_exit)
         self.patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
-
-    def tell(self, action: "Callable[[Recorder], Any]") -> Any:
-        """Run `action` on the recorder, if there is a working one. It cannot raise."""
-        recorder = self.recorder
-        return None if recorder is None else recorder.guard.run(action, recorder)
 
     def add_settings(self, values: dict[str, Any]) -> None:
         self.guard.run(self.journal.event, schema.Settings(values))
@@ -164,13 +164,13 @@ class Profiler:
         from memprof.capture.library_patches import Engines
         from memprof.capture.recorder import Recorder
 
-        self.recorder = Recorder(
+        self.controls.recorder = recorder = Recorder(
             self.journal, self.host, self.monitor, self._report_error, self.error_passed
         )
-        self.recorder.start()
+        recorder.start()
         guard = Guard("part of the post-mortem", self._report_error)
-        self._failures.autopsy = Autopsy(self.recorder, self.monitor, guard)
-        Engines(self.recorder, self.patches, self.error_passed).install()
+        self._failures.autopsy = Autopsy(recorder, self.monitor, guard)
+        Engines(recorder, self.patches, self.error_passed).install()
         self._write_versions()
 
     def _phase(self) -> str:
@@ -213,7 +213,7 @@ class Profiler:
         if not self._ran_out:
             self._failures.remove_stale_snapshot()
         try:
-            self.tell(lambda recorder: recorder.flush(self.failed))
+            self.controls.with_recorder(lambda recorder: recorder.flush(self.failed))
             self.monitor.stop()
         finally:
             closing = Guard("profiling", self._report_error)

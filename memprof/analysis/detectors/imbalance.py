@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from statistics import mean
 
 from memprof.analysis.detectors.capacity import usable_bytes
-from memprof.analysis.finding import GROWTH_KINDS, Finding
+from memprof.analysis.finding import Finding
+from memprof.analysis.kinds import KINDS
 from memprof.analysis.summary import DeviceSummary
 from memprof.common.units import format_size
 from memprof.oom.limits import FULLER_THAN_PEERS
@@ -95,7 +96,7 @@ def _leaked(device: DeviceSummary, findings: list[Finding]) -> int:
     return sum(
         finding.bytes or 0
         for finding in findings
-        if finding.kind in GROWTH_KINDS
+        if KINDS[finding.kind].fills_the_device
         and finding.severity != "note"
         and (finding.rank, finding.device) == (device.rank, device.name)
     )

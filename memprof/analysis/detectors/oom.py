@@ -8,7 +8,8 @@ import numpy as np
 
 from memprof.analysis.detectors.oom_facts import facts_of, state_rows
 from memprof.analysis.detectors.plan_command import plan_rows
-from memprof.analysis.finding import GROWTH_KINDS, Finding
+from memprof.analysis.finding import Finding
+from memprof.analysis.kinds import KINDS
 from memprof.common.units import count_of, format_size
 from memprof.oom.advice import advise
 from memprof.oom.cause import cause_of, reason
@@ -77,7 +78,7 @@ def growth_behind(
         for finding in others
         if finding.severity != "note"
         and (
-            (finding.kind in GROWTH_KINDS and finding.device == device)
+            (KINDS[finding.kind].fills_the_device and finding.device == device)
             or (finding.kind == "host_leak" and device == "cpu")
         )
     ]

@@ -1,5 +1,6 @@
 """Says each finding once, while there is still time. The final report may withdraw it."""
 
+from memprof.analysis.kinds import KINDS
 from memprof.capture.core.event_log import Journal
 from memprof.common.budget import Budget
 from memprof.common.messages import warn
@@ -12,7 +13,7 @@ HOST_GROWTH = 64 * MIB
 
 def _evidence_needed(kind: str, cause: str) -> int:
     """Steps to wait before saying it. A cache or a list may be about to stop growing."""
-    if kind not in ("leak", "host_leak", "cycle_garbage"):
+    if not KINDS[kind].needs_time:
         return 0
     return 100 if cause in ("cache", "container") else 30
 
@@ -65,12 +66,12 @@ class Alerts:
             first, last = finding._rows or (0, 0)
             is_early = last - first < _evidence_needed(finding.kind, finding.cause)
             is_pressing = finding.steps_left is not None and finding.steps_left < 200
-            key = finding.kind if finding.kind == "eval_spike" else identity(finding)
+            key = finding.kind if KINDS[finding.kind].is_said_once else identity(finding)
             if finding.severity == "note" or key in self._said or (is_early and not is_pressing):
                 continue
             self._said.add(key)
             self._said_holders.add(finding.holder or "")
-            if finding.kind in ("leak", "host_leak"):
+            if KINDS[finding.kind].may_level_off:
                 finding._details.append(("so far", "If this levels off, the report withdraws it."))
             warn(format_finding(finding))
 

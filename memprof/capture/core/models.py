@@ -10,21 +10,19 @@ import torch
 
 from memprof.capture.core import deepspeed_zero, tensors
 from memprof.capture.core.attributes import instance_dict
+from memprof.common.phase_rules import ModelHistory
 from memprof.sources import torch_private
 
 IDLE_STEPS = 16  # after this long unused, a model is just more tensors that someone holds
 
 
 @dataclass(eq=False)
-class Known:
+class Known(ModelHistory):
     """A module that was called from outside any other, or an optimizer that stepped."""
 
     ref: "weakref.ref[Any]"
     last_row: int = 0
     has_weights: bool = False
-    trainable: bool = False
-    ran_in_train_mode: bool = False
-    backpropagated: bool = False
     thread: threading.Thread | None = None  # where an optimizer last stepped
 
 

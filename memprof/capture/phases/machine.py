@@ -8,8 +8,9 @@ from memprof.capture.core import tensors
 from memprof.capture.core.meter import PEAK, Meter, Stretch, extend
 from memprof.capture.core.models import Known, Models, parameters_of
 from memprof.capture.core.stacks import current_stack
-from memprof.capture.phases.model_calls import Mode, Passes
+from memprof.capture.phases.model_calls import Passes
 from memprof.capture.phases.unmarked_steps import UnmarkedSteps
+from memprof.common.phase_rules import Mode, continues, phase_of_update
 from memprof.recording.schema import BETWEEN_STEPS
 
 Totals = dict[str, Stretch]
@@ -66,26 +67,23 @@ class PhaseMachine:
             return False  # a loss, a metric or a transform
         model.last_row = self._listener.rows
         training = bool(vars(module).get("training", True))
-        learns = model.trainable and torch.is_grad_enabled()
-        model.ran_in_train_mode |= learns and training
-        mode: Mode = "no_gradients"
-        if learns:
-            mode = "train" if training else "eval_with_gradients"
+        mode = model.called(training, torch.is_grad_enabled())
+        learns = mode != "no_gradients"
         inputs = tensors.inputs_of(args, kwargs)
         self._meter.adopt_inputs(inputs)
 
-        continues = not _CACHES.isdisjoint(kwargs) and _decodes_next_token(inputs, kwargs)
-        if not continues and self._ends_unmarked_step(learns, model):
+        decodes = not _CACHES.isdisjoint(kwargs) and _decodes_next_token(inputs, kwargs)
+        if not decodes and self._ends_unmarked_step(learns, model):
             self._end_step(None)
         passes = self._passes
-        if passes is None or (passes.mode != mode and model.trainable and not passes.entry):
+        if passes is None or not (passes.entry or continues(passes.mode, mode, model)):
             self._book()
             self._close_passes()
             passes = self._open_passes(mode)
         elif passes.mode != "train":
             self._book()
         # In an evaluation that generates, a token is no batch and the growing cache is no pile.
-        is_batch = not (passes.entry and continues)
+        is_batch = not (passes.entry and decodes)
         passes.calls[model] = passes.calls.get(model, 0) + is_batch
         passes.gradients_on |= learns
         if not training:
@@ -275,7 +273,7 @@ class PhaseMachine:
         if self._in_backward:
             return "backward"
         if self._optimizer is not None:
-            return "optimizer_init" if self._optimizer_is_new else "optimizer_step"
+            return phase_of_update(self._optimizer_is_new)
         return "other" if self._past_setup else "setup"
 
     def _announce(self) -> None:
@@ -304,7 +302,7 @@ class PhaseMachine:
     def _close_optimizer(self, created_state: bool) -> None:
         stretch, self._optimizer = self._optimizer, None
         if stretch:
-            self._add("optimizer_init" if created_state else "optimizer_step", stretch)
+            self._add(phase_of_update(created_state), stretch)
 
     def _after_update(self) -> None:
         if not self.step_owners:

@@ -1,18 +1,12 @@
 """A run of like model calls, which is known to be forward or eval only once it ends."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from memprof.capture.core.meter import Stretch
 from memprof.capture.core.models import Known
+from memprof.common.phase_rules import Mode, phase_of_calls
 from memprof.recording.schema import Holder, Shapes
 from memprof.sources.source import Reading, Stack
-
-EVAL_REPEATS = 3  # a teacher may see two views of one batch
-
-
-# No enum: before Python 3.12 each use of a member is a Python call, and these are used every step.
-Mode = Literal["train", "eval_with_gradients", "no_gradients"]
 
 
 @dataclass(slots=True)
@@ -42,14 +36,6 @@ class Passes:
 
     def phase(self, training_seen: bool) -> str:
         """What these passes were, if no backward follows them."""
-        if self.label is not None:
-            return self.label
-        if self.mode == "train":
-            return "forward"
-        if any(model.ran_in_train_mode for model in self.in_eval_mode):
-            return "eval"
-        if self.mode == "no_gradients":
-            is_trained = any(model.backpropagated for model in self.in_eval_mode)
-            if is_trained or (training_seen and self.batches >= EVAL_REPEATS):
-                return "eval"
-        return "forward"
+        return self.label or phase_of_calls(
+            self.mode, self.in_eval_mode, self.batches, training_seen
+        )

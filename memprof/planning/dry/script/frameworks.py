@@ -24,7 +24,7 @@ def adapt_frameworks(card: Card, ledger: Ledger, watcher: Watcher) -> None:
     when_imported("deepspeed", lambda m: _adapt_deepspeed(m, card, ledger))
     when_imported("bitsandbytes", lambda m: adapt_bitsandbytes(m, ledger))
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        when_imported(package, _adapt_lightning)
+        when_imported(package, lambda m: _adapt_lightning(m, watcher))
 
 
 def _load_no_weights(modeling: Any, ledger: Ledger) -> None:
@@ -92,16 +92,6 @@ def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
     kind = module.Trainer
     train, evaluation_loop = kind.train, kind.evaluation_loop
 
-    @functools.wraps(evaluation_loop)
-    def evaluating(*args: Any, **kwargs: Any) -> Any:
-        watcher.named_phase = "eval"
-        ledger.begin("eval")
-        try:
-            return evaluation_loop(*args, **kwargs)
-        finally:
-            watcher.named_phase = None
-            ledger.begin("other")
-
     from transformers.trainer_callback import TrainerCallback
 
     class EvaluatesBeforeTheEnd(TrainerCallback):
@@ -124,7 +114,7 @@ def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
             ledger.assume("Training starts afresh instead of resuming.")
         return train(trainer, None, *args[1:], **kwargs)
 
-    kind.train, kind.evaluation_loop = training, evaluating
+    kind.train, kind.evaluation_loop = training, watcher.evaluating()(evaluation_loop)
 
 
 def _adapt_accelerate(module: Any) -> None:
@@ -132,7 +122,9 @@ def _adapt_accelerate(module: Any) -> None:
     module.Accelerator.get_tracker = lambda *args, **kwargs: MagicMock()
 
 
-def _adapt_lightning(package: Any) -> None:
+def _adapt_lightning(package: Any, watcher: Watcher) -> None:
+    if loop := getattr(package.loops, "_EvaluationLoop", None):
+        loop.run = watcher.evaluating()(loop.run)
     construct = package.Trainer.__init__
 
     @functools.wraps(construct)

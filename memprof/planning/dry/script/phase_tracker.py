@@ -1,9 +1,12 @@
 """Finds a script's phases by the profiler's rules, and stops it after a few steps."""
 
+import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +15,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from memprof.common.phase_rules import (
+    Mode,
+    ModelHistory,
+    continues,
+    phase_of_calls,
+    phase_of_update,
+)
 from memprof.common.units import count_of
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.allocation_log import Ledger
@@ -29,18 +39,41 @@ class Enough(BaseException):
     """Ends the script, past its `except Exception`."""
 
 
+@dataclass
+class _Calls:
+    """Model calls in a row, in one mode."""
+
+    mode: Mode
+    counts: Counter[ModelHistory] = field(default_factory=Counter)
+    in_eval_mode: set[ModelHistory] = field(default_factory=set)
+    gradients_on: bool = False
+
+    def add(self, model: ModelHistory, in_train_mode: bool, learns: bool) -> None:
+        self.counts[model] += 1
+        self.gradients_on |= learns
+        if not in_train_mode:
+            self.in_eval_mode.add(model)
+
+    def phase(self, training_seen: bool) -> str:
+        repeats = max(self.counts.values())
+        return phase_of_calls(self.mode, self.in_eval_mode, repeats, training_seen)
+
+
 class Watcher:
+    """Follows a dry-run script's phases, and decides when it has shown enough."""
+
     def __init__(self, ledger: Ledger, functions: Any, stop: Callable[[str], Any]) -> None:
         """`functions` is the mode that maps devices. `stop` is told why, and does not return."""
         self._ledger, self._functions, self._stop = ledger, functions, stop
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[Any, ModelHistory] = weakref.WeakKeyDictionary()
+        self._calls: _Calls | None = None
         self._depth = self._optimizer_depth = self._backwards = self._passes = self._level = 0
         self._held = self._state_before = 0
-        self._in_backward = self._trained = self._gradients_on = self._has_optimizer = False
+        self._in_backward = self._trained = self._has_optimizer = False
         self._optimizer_phase = "optimizer_step"
         self._last_step: float | None = None
-        self.named_phase: str | None = None  # a framework's word
+        self.named_phase: str | None = None  # as a framework says
         self.steps = 0
         self.subject, self._subject_size = "", 0
 
@@ -61,6 +94,17 @@ class Watcher:
     @property
     def has_seen_enough(self) -> bool:
         return self.steps >= STEPS_OF_ONE or min(self._steps.values(), default=0) >= STEPS
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around a framework's own evaluation loop. It also works as a decorator."""
+        self.named_phase, self._calls = "eval", None
+        self._ledger.begin("eval")
+        try:
+            yield
+        finally:
+            self.named_phase, self._calls = None, None
+            self._ledger.begin("other")
 
     def evaluation_has_levelled(self) -> bool:
         """Asked at each batch: more of them would show nothing new."""
@@ -92,27 +136,34 @@ class Watcher:
             return  # a loss, a metric or a transform
         if module not in self._models:
             self._meet(module, weights)
-        learns = trainable and torch.is_grad_enabled()
-        self._models[module] |= learns and module.training
-        # Many loops train in eval mode: a backward that follows corrects the name.
-        evaluates = trainable and not module.training and (self._has_optimizer or self._trained)
-        evaluates &= self._models[module] or not learns
-        phase = self.named_phase or ("eval" if evaluates else "forward")
-        if not trainable and ledger.phase == "eval":
-            phase = "eval"
+        model = self._models[module]
+        model.trainable = trainable
+        mode = model.called(module.training, torch.is_grad_enabled())
+        calls, learns = self._calls, mode != "no_gradients"
+        is_new = calls is None or not continues(calls.mode, mode, model)
+        training_seen = self._has_optimizer or self._trained
+        if calls is not None and is_new and not self.named_phase:
+            # Now that the model has run in another mode, more is known about its earlier calls.
+            ledger.trace.stretches[-1].phase = calls.phase(training_seen)
+        if calls is None or is_new:
+            calls = self._calls = _Calls(mode)
+        calls.add(model, module.training, learns)
+        phase = self.named_phase or calls.phase(training_seen)
         if phase == "forward" and learns:
             self._stop_if_trained()
         self._passes += 1
         self._stop_if_stalled()
         if phase != ledger.phase:
-            ledger.begin(phase)
-            self._gradients_on, self._level, self._held = False, 0, 0
-        self._gradients_on |= learns
+            if is_new or self.named_phase:
+                ledger.begin(phase)
+            else:  # the earlier calls turn out to be evaluation too
+                ledger.trace.stretches[-1].phase = phase
+            self._level = self._held = 0
         grew = ledger.on_gpu > self._held
         self._level, self._held = 0 if grew else self._level + 1, max(ledger.on_gpu, self._held)
 
     def _meet(self, module: Any, weights: list[Any]) -> None:
-        self._models[module] = False
+        self._models[module] = ModelHistory()
         self._ledger.name([*weights, *module.buffers()], "parameters")
         if (size := parameter_count(module)) > self._subject_size:
             self.subject, self._subject_size = describe(module), size
@@ -123,9 +174,11 @@ class Watcher:
             if self._depth or self._in_backward:
                 with self._functions:
                     return run(*args, **kwargs)
-            stretch = self._ledger.trace.stretches[-1]
-            if stretch.phase == "other" or (stretch.phase == "eval" and self._gradients_on):
-                stretch.phase = "forward"
+            stretch, calls, self._calls = self._ledger.trace.stretches[-1], self._calls, None
+            if stretch.phase in ("other", "eval") and not self.named_phase:
+                stretch.phase = "forward"  # whatever a backward follows was a forward
+            for model in calls.counts if calls and calls.gradients_on else ():
+                model.backpropagated |= model.trainable
             self._stop_if_trained()
             self._ledger.begin("backward")
             self._in_backward = self._trained = True
@@ -148,7 +201,7 @@ class Watcher:
         if self._optimizer_depth > 1 or self._in_backward:
             return
         self._state_before = _state_size(optimizer)
-        self._optimizer_phase = "optimizer_step" if self._state_before else "optimizer_init"
+        self._optimizer_phase, self._calls = phase_of_update(not self._state_before), None
         self._ledger.begin(self._optimizer_phase)
 
     def _optimizer_ends(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -159,7 +212,7 @@ class Watcher:
         if not self._in_backward:
             created = _state_size(optimizer) > self._state_before
             stretch = self._ledger.trace.stretches[-1]
-            stretch.phase = "optimizer_init" if created else "optimizer_step"
+            stretch.phase = phase_of_update(created)
             self._ledger.begin("other")
         # DeepSpeed steps once for each group of parameters.
         if self._backwards or self._in_backward or not self._steps.get(optimizer):

@@ -1,0 +1,40 @@
+"""The kinds of finding. A new kind is a row here and a file in `detectors/`.
+
+The profiler reads this while the program runs, so it names detectors without importing them.
+"""
+
+from dataclasses import dataclass
+
+FLOOR = ("floor", "Memory held between steps")
+RSS = ("rss", "Process RSS")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the rest of memprof needs to know about one kind of finding."""
+
+    # "file.function" in `detectors/`. It judges one device of one process, both during the run
+    # and afterwards. Kinds that need every rank have none: `analyze` calls those itself.
+    detector: str | None = None
+    site_label: str = "allocated"  # what the finding's source line did
+    chart: tuple[str, str] | None = None  # the column that grows and its title; None for peaks
+    needs_time: bool = False  # during the run, it is held back until growth has gone on a while
+    may_level_off: bool = False  # so a warning during the run says that it is provisional
+    is_said_once: bool = False  # during the run, whatever its cause or holder
+
+    @property
+    def fills_the_device(self) -> bool:
+        return self.chart == FLOOR
+
+
+KINDS = {
+    "leak": Kind("leaks.find_leaks", chart=FLOOR, needs_time=True, may_level_off=True),
+    "eval_spike": Kind("eval_spikes.find_eval_spikes", site_label="at", is_said_once=True),
+    "eval_residue": Kind("eval_residue.find_eval_residue", chart=FLOOR),
+    "cycle_garbage": Kind("cycle_garbage.find_cycle_garbage", chart=FLOOR, needs_time=True),
+    "batch_spike": Kind("batch_spikes.find_batch_spikes", site_label="at"),
+    "host_leak": Kind("host_leaks.find_host_leaks", chart=RSS, needs_time=True, may_level_off=True),
+    "fragmentation": Kind("fragmentation.find_fragmentation"),
+    "imbalance": Kind(),
+    "oom": Kind(site_label="failed at"),
+}

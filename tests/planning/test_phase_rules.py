@@ -1,0 +1,88 @@
+"""The same programs get the same phases live and in the dry run of a script."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+pytestmark = pytest.mark.slow
+START = """
+import copy, torch
+model = torch.nn.Linear(4, 4)
+teacher = copy.deepcopy(model).requires_grad_(False)
+optimizer = torch.optim.Adam(model.parameters())
+x = torch.ones(2, 4)
+
+def step():
+    model(x).sum().backward()
+    optimizer.step()
+
+def infer(times, network=model):
+    with torch.no_grad():
+        for _ in range(times):
+            network(x)
+"""
+# Each with whether it evaluates.
+PROGRAMS = {
+    "training alone": ("step(); step()", False),
+    "one batch in eval mode": ("step(); model.eval(); infer(1); model.train(); step()", True),
+    "three no_grad calls in train mode": ("step(); infer(3); step()", True),
+    "two no_grad calls in train mode": ("step(); infer(2); step()", False),
+    "a teacher that sees two views": ("step(); infer(2, teacher.eval()); step()", False),
+    "a frozen model on three batches": ("step(); infer(3, teacher.eval()); step()", True),
+    "eval mode with gradients": ("step(); model.eval()(x); model.train(); step()", True),
+    "training in eval mode": ("model.eval(); step(); step()", False),
+    "evaluation after training in eval mode": ("model.eval(); step(); infer(1); step()", True),
+    "one batch before training": ("model.eval(); infer(1); model.train(); step(); step()", True),
+    "many batches before training": ("model.eval(); infer(5); model.train(); step(); step()", True),
+}
+
+
+def live(program):
+    import memprof
+    from memprof.runtime.profiler import Profiler
+
+    Profiler._write_report = lambda self: None
+    with tempfile.TemporaryDirectory() as folder:
+        with memprof.profile(folder) as prof:
+            exec(START + program, {})
+        return list(prof.run.to_dict()["devices"][0]["phases"])
+
+
+def planned(program):
+    from memprof.planning.dry.fake.allocation_log import Ledger
+    from memprof.planning.dry.script.phase_tracker import Watcher
+
+    log = Ledger()
+    Watcher(log, contextlib.nullcontext(), stop=sys.exit).install()
+    exec(START + program, {})
+    return [stretch.phase for stretch in log.trace.stretches]
+
+
+@pytest.fixture(scope="module")
+def phases():
+    lines = subprocess.check_output([sys.executable, __file__], text=True).splitlines()
+    return {(way, name): set(found) for way, name, found in map(json.loads, lines)}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_both_find_the_same_phases(phases, name):
+    training = {"setup", "forward", "backward", "optimizer_init", "optimizer_step", "other"}
+    expected = training | {"eval"} if PROGRAMS[name][1] else training
+
+    assert phases["live", name] == phases["planned", name] == expected
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # noqa: F401  # every optimizer does
+
+    for name, (program, _) in PROGRAMS.items():
+        for way in (live, planned):
+            if not (child := os.fork()):  # a dry run's patches are for good
+                print(json.dumps([way.__name__, name, way(program)]), flush=True)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
