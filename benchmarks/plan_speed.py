@@ -36,13 +36,13 @@ class Plan:
         command = [sys.executable, "-m", "memprof", "plan", str(model), "--gpu", "A100-80GB"]
         started = time.monotonic()
         with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            sampler = threading.Thread(target=self._sample, args=(process,))
-            sampler.start()
+            module_memory = threading.Thread(target=self._sample, args=(process,))
+            module_memory.start()
             assert b"Does not fit" in process.stdout.readline()
             self.verdict = time.monotonic() - started, self.cpu
             assert b"ways out" in process.stdout.read()
             self.ways_out = time.monotonic() - started, self.cpu
-        sampler.join()
+        module_memory.join()
 
     def _sample(self, process: psutil.Process) -> None:
         while process.is_running():

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from memprof.common.units import GIB, KIB, MIB, format_size
 from memprof.recording import schema
-from memprof.recording.codec import encode_event, encode_header, encode_row, encode_slot
+from memprof.recording.codec import encode_event, encode_header, encode_heartbeat, encode_row
 
 RUNS = [(1, 100_000), (1, 1_000_000), (8, 10_000), (64, 10_000)]  # (ranks, steps)
 MOST_SECONDS, MOST_MEMORY, LARGEST_PAGE = 20, GIB, 2 * MIB
@@ -28,7 +28,9 @@ def write_recording(folder: Path, rank: int, ranks: int, steps: int) -> None:
     header = schema.Header(schema.FORMAT, "node", 1, STARTED, rank=rank, world_size=ranks)
     ended = STARTED + steps / 5
     with (folder / f"rank{rank}{schema.SUFFIX}").open("wb") as file:
-        file.write(encode_header(header) + encode_slot(schema.Slot(ended, steps, "other")))
+        file.write(
+            encode_header(header) + encode_heartbeat(schema.Heartbeat(ended, steps, "other"))
+        )
         file.write(encode_event(schema.Device(0, f"cuda:{rank % 8}", "A100", 80 * GIB)))
         for step in range(1, steps + 1):
             floor = 20 * GIB + step * KIB

@@ -13,7 +13,7 @@ from memprof.recording.schema import Forecast
 if TYPE_CHECKING:
     from memprof.capture.recorder import Recorder
 
-BASELINE_BATCH = 2  # after the first, the pile and the batch's logits are one tensor
+BASELINE_BATCH = 2  # after the first batch, the kept logits are that batch's own
 REFINE_AT_BATCHES = (4, 16)
 WORTH_REVIEW = 0.25  # of capacity; other processes may have the rest
 COPIES_IN_TOKEN_LOSS = 3  # the logits, their fp32 or shifted copy, and the log-softmax
@@ -24,10 +24,12 @@ class _Plan:
     examples: int
     batch_size: int
     examples_kept: int  # on the device at once
-    copies: int  # of the pile, while a batch is joined to it
+    copies: int  # of the kept logits, while `torch.cat` adds a batch to them
 
 
 class Forecaster:
+    """Predicts the first evaluation's peak, from training's logits and then from its batches."""
+
     def __init__(self) -> None:
         self._plan: _Plan | None = None
         self._accumulation: int | None = None
@@ -54,19 +56,19 @@ class Forecaster:
     def step_ended(self, recorder: "Recorder") -> None:
         """After the first step: the logits' shape and the optimizer's state are known by then."""
         plan, self._plan = self._plan, None
-        outputs = [output for output in recorder.sampler.outputs if output.name == "logits"]
+        outputs = [output for output in recorder.module_memory.outputs if output.name == "logits"]
         if plan is None or not outputs or self._evaluations:
             return
         logits = outputs[0]
         per_example = math.prod(logits.shape[1:]) * logits.element_size
         one_batch = per_example * plan.batch_size
-        piled = per_example * plan.examples_kept
+        kept_bytes = per_example * plan.examples_kept
         in_loss = one_batch * (COPIES_IN_TOKEN_LOSS if len(logits.shape) == 3 else 1)
-        rise = max(piled + in_loss, plan.copies * piled)
+        rise = max(kept_bytes + in_loss, plan.copies * kept_bytes)
         for index, source in recorder.meter.sources.items():
             if source.name == logits.device:
                 peak = recorder.meter.latest[index].allocated + rise
-                _publish(recorder, Forecast(index, peak, piled, plan.examples))
+                _publish(recorder, Forecast(index, peak, kept_bytes, plan.examples))
 
     def evaluation_begins(self, trainer: Any, entry: str) -> None:
         self._read_arguments(trainer.args)
@@ -75,7 +77,7 @@ class Forecaster:
 
     def batch_ended(self, recorder: "Recorder", loader: Any) -> None:
         self._batches += 1
-        # Where nothing piles up, a longer batch would be mistaken for growth.
+        # If Trainer keeps no outputs, a longer batch would be mistaken for growth.
         if not self._piles_up or self._evaluations > 1:
             return
         if self._batches not in (BASELINE_BATCH, *REFINE_AT_BATCHES):
@@ -90,11 +92,11 @@ class Forecaster:
         for index, before in self._baseline.items():
             per_batch = (allocated.get(index, 0) - before) // (self._batches - BASELINE_BATCH)
             if per_batch > 0:
-                piled = int(per_batch * batches)
+                kept_bytes = int(per_batch * batches)
                 resting = allocated[index] - per_batch * self._batches
-                peak = resting + self._copies * piled
+                peak = resting + self._copies * kept_bytes
                 examples = _length(getattr(loader, "dataset", None))
-                _publish(recorder, Forecast(index, peak, piled, examples, self._batches))
+                _publish(recorder, Forecast(index, peak, kept_bytes, examples, self._batches))
 
     def _read_arguments(self, args: Any) -> None:
         self._accumulation = args.eval_accumulation_steps
@@ -118,4 +120,4 @@ def _publish(recorder: "Recorder", forecast: Forecast) -> None:
     source = recorder.meter.sources[forecast.device]
     if source.capacity is not None and forecast.peak_allocated > WORTH_REVIEW * source.capacity:
         recorder.meter.declare(forecast.device)
-        recorder.investigator.alerts.review()
+        recorder.leak_scanner.alerts.review()

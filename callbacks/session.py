@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from memprof.capture.core.error_boundary import Guard
+from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.common.messages import warn
 from memprof.common.patching import Patches
 from memprof.common.units import MIB
@@ -18,13 +18,13 @@ from memprof.runtime.controls import Controls
 
 def attach_on_init(trainer_class: type, attach: Callable[[Any], None], patches: Patches) -> None:
     """Call `attach` with each trainer that is built from now on."""
-    guard = Guard("attaching to the trainer", warn)
+    boundary = ErrorBoundary("attaching to the trainer", warn)
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            guard.run(attach, self)
+            boundary.run(attach, self)
 
         return __init__
 
@@ -37,7 +37,7 @@ class Session:
     def __init__(self) -> None:
         self.profiler: profiler.Profiler | None = None
         self.patches = Patches()  # undone at the outermost `end`
-        self.trackers = Guard("logging to experiment trackers", warn)
+        self.trackers = ErrorBoundary("logging to experiment trackers", warn)
         self._trainer: Callable[[], Any] = lambda: None
         self._depth = 0
         self._trains = False
@@ -67,7 +67,7 @@ class Session:
         if self._depth > 1:
             return
         earlier = self.profiler if self._trainer() is trainer else None
-        if earlier is not None and (earlier.failed or (trains and earlier.journal.rows)):
+        if earlier is not None and (earlier.failed or (trains and earlier.event_log.rows)):
             earlier = None
         self._trainer = (lambda: None) if trainer is None else weakref.ref(trainer)
         self._unsent_peaks = {}
@@ -84,7 +84,7 @@ class Session:
 
     def add_settings(self, describe: Callable[[], dict[str, Any]]) -> None:
         if (active := self.profiler) is not None and self.is_open:
-            active.guard.run(lambda: active.add_settings(describe()))
+            active.boundary.run(lambda: active.add_settings(describe()))
 
     def training_begins(self, step: int, owns_steps: bool = True) -> None:
         """`step` is the framework's count so far, which is above 0 on a resumed run.

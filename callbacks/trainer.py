@@ -96,7 +96,7 @@ class MemProfCallback(TrainerCallback):
         self._session.begin(trainer, folder, trains)
 
     def _begin_late(self, args: Any) -> None:
-        """Put straight into the handler's list, we first hear of the Trainer inside `train()`."""
+        """For a callback appended to the handler's list, whose first event is inside `train()`."""
         trainer, frame = _find_trainer(sys._getframe().f_back)
         if profiler.is_disabled() or _callback_of(trainer) not in (None, self):
             return  # the first of two does the work

@@ -25,6 +25,8 @@ def peaks_added(handler: Any, logs: dict[str, Any], peaks: dict[str, float]) -> 
 
 
 class _Curtain(TrainerCallback):
+    """Hides the peaks from the callbacks after it, or shows them again."""
+
     def __init__(self, peaks: dict[str, float], opens: bool = False) -> None:
         self.peaks = peaks
         self._opens = opens

@@ -27,6 +27,8 @@ _TOP_ADDRESS = 1 << 62
 
 
 class OutOfMemory(Exception):
+    """The modelled device has no room for a request."""
+
     def __init__(self, requested: int) -> None:
         super().__init__(f"no room for {requested} bytes")
         self.requested = requested

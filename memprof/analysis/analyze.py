@@ -18,6 +18,8 @@ from memprof.recording.schema import FORMAT, Header, Notice, Status
 
 @dataclass
 class Analysis:
+    """Everything that a report shows of one run."""
+
     recordings: list[Recording]
     status: Status
     steps: int

@@ -40,6 +40,8 @@ class PhaseChange:
 
 @dataclass
 class Comparison:
+    """Two runs side by side."""
+
     before: Analysis
     after: Analysis
     phases: dict[str, PhaseChange]

@@ -6,7 +6,7 @@ import re
 from memprof.recording.model import Recording
 from memprof.recording.schema import End, Failure, HostSample
 
-SAME_MOMENT_SECONDS = 1.0  # two heartbeats
+SAME_MOMENT_SECONDS = 1.0  # the time of two heartbeats
 FAILURES = {"oom": "ran out of memory", "error": "failed", "killed": "was killed"}
 _DISTRIBUTED = re.compile(r"nccl|gloo|c10d|tcpstore|dist(?:backend|network|store)error", re.I)
 _LOST_PEER = re.compile(
@@ -32,9 +32,9 @@ def settle(recording: Recording) -> Recording:
 
 
 def _went_on_after(failure: Failure, recording: Recording) -> bool:
-    """Unwinding stays in the phase or leaves it for none. Any other is a new attempt."""
+    """An unwinding exception ends in the same phase or in `other`. Any other means a retry."""
     unwinding = (failure.phase, "other", "setup")
-    return recording.slot is not None and recording.slot.phase not in unwinding
+    return recording.heartbeat is not None and recording.heartbeat.phase not in unwinding
 
 
 def lost_peer(recording: Recording) -> bool:
@@ -53,13 +53,13 @@ def ended_at(recording: Recording) -> float:
 def last_seen(recording: Recording) -> float:
     if recording.end is not None and recording.end.time >= recording.header.started:
         return recording.end.time
-    return max(recording.slot.time if recording.slot else 0.0, recording.header.started)
+    return max(recording.heartbeat.time if recording.heartbeat else 0.0, recording.header.started)
 
 
 def last_phase(recording: Recording) -> str | None:
     if recording.end is not None and recording.end.phase:
         return recording.end.phase
-    return recording.slot.phase if recording.slot else None
+    return recording.heartbeat.phase if recording.heartbeat else None
 
 
 def saw_oom_kill(recording: Recording) -> HostSample | None:
@@ -86,7 +86,7 @@ def failed_first(recordings: list[Recording]) -> Recording | None:
         return min(errors, key=ended_at)
     # A rank that counted the kill outlived it, and the kernel picks the largest process.
     victims = [r for r in together if is_hard_kill(r) and not _outlived_a_kill(r)] or [first]
-    return max(victims, key=lambda r: (r.slot.rss or 0) if r.slot else 0)
+    return max(victims, key=lambda r: (r.heartbeat.rss or 0) if r.heartbeat else 0)
 
 
 def at_the_same_moment(first: Recording, recordings: list[Recording]) -> list[Recording]:

@@ -37,6 +37,8 @@ class DriverView:
 
 @dataclass
 class DeviceSummary:
+    """One device of one rank, over the whole run."""
+
     rank: int
     series: DeviceSeries
     phases: dict[str, PhaseSummary]

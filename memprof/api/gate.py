@@ -18,6 +18,8 @@ _POLL_SECONDS = 0.2
 
 @dataclass
 class Gate:
+    """The limits of `--fail-on` and `--max-memory`, and whether a run breaks them."""
+
     kinds: set[str]
     max_memory: int | None
 

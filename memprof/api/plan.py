@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from memprof.common.units import format_size
-from memprof.planning.answer import Answer
+from memprof.planning.answer import PlanResult
 
 Path = str | os.PathLike[str]
 
@@ -13,7 +13,7 @@ Path = str | os.PathLike[str]
 class Plan:
     """A prediction for one GPU. Print it; each key of `to_dict()` is also an attribute."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: PlanResult) -> None:
         self._answer = answer
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`memprof.profile()`: the way in for a loop of one's own."""
+"""`memprof.profile()`, for a training loop of the user's own."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _REPEATS_BEFORE_HINT = 2
 
 
 class _Habit:
-    """What is needed to notice a new `profile()` on every step."""
+    """State for noticing a program that makes a new `profile()` on every step."""
 
     place: tuple[str, int] | None = None
     repeats = 0
@@ -34,6 +34,8 @@ def profile(output_dir: str | os.PathLike[str] | None = None) -> "Profile":
 
 
 class Profile:
+    """What `memprof.profile()` returns."""
+
     def __init__(
         self, output_dir: str | os.PathLike[str] | None, place: tuple[str, int] | None
     ) -> None:
@@ -82,7 +84,7 @@ class Profile:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Book everything inside under a phase of your own."""
+        """Record everything inside under a phase of your own."""
         if not isinstance(name, str) or not name:
             raise TypeError("a phase needs a name, as a string")
         self._start()
@@ -128,7 +130,7 @@ class Profile:
 
     def _hint_if_habit(self) -> None:
         active = self._profiler
-        if active is None or active.users > 1 or active.journal.rows != 1:
+        if active is None or active.users > 1 or active.event_log.rows != 1:
             return
         _Habit.repeats = _Habit.repeats + 1 if _Habit.place == self._place else 1
         _Habit.place = self._place

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memprof.capture.core.error_boundary import Guard
+from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.phases.machine import PhaseMachine
 from memprof.common.patching import Patches
 from memprof.sources.torch_private import never_compiled
@@ -18,9 +18,11 @@ Call = Callable[..., None]
 class GraphReplays:
     """Knows which graphs hold an optimizer's update, from what ran while they were captured."""
 
-    def __init__(self, machine: PhaseMachine, guard: Guard, in_pass: Callable[[], bool]) -> None:
+    def __init__(
+        self, machine: PhaseMachine, boundary: ErrorBoundary, in_pass: Callable[[], bool]
+    ) -> None:
         self._machine = machine
-        self._guard = guard
+        self._boundary = boundary
         self._in_pass = in_pass
         self._with_update: weakref.WeakSet[Any] = weakref.WeakSet()
         self._updates_before = 0
@@ -38,7 +40,7 @@ class GraphReplays:
         @never_compiled
         def method(graph: Any, *args: Any, **kwargs: Any) -> None:
             original(graph, *args, **kwargs)
-            self._guard.run(action, graph)
+            self._boundary.run(action, graph)
 
         return method
 

@@ -18,8 +18,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from memprof.capture.breakdown.module_memory import Sampler
-from memprof.capture.core.error_boundary import Guard
+from memprof.capture.breakdown.module_memory import ModuleMemory
+from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.graph_replays import GraphReplays
 from memprof.capture.phases.machine import PhaseMachine
 from memprof.common.patching import Patches
@@ -28,24 +28,26 @@ from memprof.sources.torch_private import never_compiled
 
 
 class Hooks:
+    """Installs the patches, and passes what they see to the phase machine."""
+
     def __init__(
         self,
         machine: PhaseMachine,
-        sampler: Sampler,
-        guard: Guard,
+        module_memory: ModuleMemory,
+        boundary: ErrorBoundary,
         on_error: Callable[[BaseException], None],
         on_weights: Callable[[], None],
     ) -> None:
         self._machine = machine
-        self._sampler = sampler
-        self._guard = guard
+        self._module_memory = module_memory
+        self._boundary = boundary
         self._on_error = on_error
         self._on_weights = on_weights
         self._patches = Patches()
-        self._replays = GraphReplays(machine, guard, lambda: self._inside is not None)
+        self._replays = GraphReplays(machine, boundary, lambda: self._inside is not None)
         # Not thread-local: CUDA's backward and DataParallel's replicas run on other threads.
         self._inside: int | None = None  # the thread that is in a model call or in backward
-        self._passing = False  # inside, with nothing to learn from nested calls
+        self._passing = False  # true while nested module calls can skip all of our work
         self._in_backward = self._nested = False
         self._filled_state = (0, 0)
         self._thread: int | None = None  # the one that trains
@@ -70,12 +72,12 @@ class Hooks:
         self._patches.undo()
 
     def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        hooks, run, sampler = self, self._guard.run, self._sampler
+        hooks, run, module_memory = self, self._boundary.run, self._module_memory
 
         # torch.profiler finds the module by reading `self` from this function's variables.
         @never_compiled
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or hooks._passing or hooks._guard.stopped or is_compiling():
+            if is_dynamo_compiling() or hooks._passing or hooks._boundary.stopped or is_compiling():
                 return original(self, *args, **kwargs)
             if hooks._thread not in (None, threading.get_ident()):
                 return original(self, *args, **kwargs)
@@ -85,7 +87,7 @@ class Hooks:
                     hooks._inside = threading.get_ident()
                     wants_end = run(hooks._pass_begins, self, args, kwargs) or False
                 if not hooks._passing:
-                    sampled = run(sampler.module_begins, self, outermost) or False
+                    sampled = run(module_memory.module_begins, self, outermost) or False
                 output = original(self, *args, **kwargs)
                 return output
             except Exception as error:
@@ -96,23 +98,23 @@ class Hooks:
                 if outermost:
                     hooks._inside, hooks._passing = None, hooks._in_backward
                 if sampled:
-                    run(sampler.module_ends, output)
+                    run(module_memory.module_ends, output)
                 if wants_end:
                     run(hooks._machine.pass_ends)
 
         return __call__
 
     def _wrap_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        run = self._guard.run
+        run = self._boundary.run
 
         @functools.wraps(original)
         @never_compiled
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self._guard.stopped:
+            if is_compiling() or self._boundary.stopped:
                 return original(*args, **kwargs)
             if self._inside == threading.get_ident() or self._in_backward:
                 if self._in_backward and args:  # a reentrant checkpoint's own graph
-                    run(self._sampler.watch_gradients, args[0])
+                    run(self._module_memory.watch_gradients, args[0])
                 return original(*args, **kwargs)
             try:
                 self._passing = self._in_backward = True
@@ -145,28 +147,28 @@ class Hooks:
         def hook(*_: Any) -> None:
             # FSDP and DataParallel also register weights, inside every pass.
             if not is_compiling() and self._inside is None:
-                self._guard.run(self._on_weights)
+                self._boundary.run(self._on_weights)
 
         return hook
 
     def _pass_begins(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         wants_end = self._machine.pass_begins(module, args, kwargs)
-        self._passing = not self._sampler.watches_modules
+        self._passing = not self._module_memory.watches_modules
         return wants_end
 
     def _backward_begins(self, roots: Any) -> None:
         self._machine.backward_begins(roots)
-        self._sampler.backward_begins(roots)
+        self._module_memory.backward_begins(roots)
 
     def _backward_ends(self) -> None:
-        self._sampler.backward_ends()
+        self._module_memory.backward_ends()
         self._machine.backward_ends()
 
     def _hook(self, action: Callable[[Any], None]) -> Callable[..., None]:
         @never_compiled
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not is_compiling():
-                self._guard.run(action, optimizer)
+                self._boundary.run(action, optimizer)
 
         return hook
 

@@ -15,19 +15,21 @@ from memprof.capture.recorder import Recorder
 from memprof.common.imports import when_imported
 from memprof.common.patching import Patches
 from memprof.common.phase_rules import phase_of_update
-from memprof.recording.schema import Settings
+from memprof.recording.schema import SettingsEvent
 
 Method = Callable[..., Any]
 
 
-class Engines:
+class LibraryPatches:
+    """Patches DeepSpeed and Accelerate when the program imports them."""
+
     def __init__(
         self, recorder: Recorder, patches: Patches, on_error: Callable[[BaseException], None]
     ) -> None:
         self._recorder = recorder
         self._patches = patches
         self._on_error = on_error
-        self._run = recorder.guard.run
+        self._run = recorder.boundary.run
         self._described: int | None = None
 
     def install(self) -> None:
@@ -120,4 +122,4 @@ class Engines:
             "zero_offload": any(getattr(o, "device", "none") != "none" for o in offloads),
             "zero_precision": half or "fp32",
         }
-        self._recorder.record(Settings(settings))
+        self._recorder.record(SettingsEvent(settings))

@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable
 
 from memprof.capture.breakdown.batches import BatchWatch
-from memprof.capture.breakdown.composition import Composer
+from memprof.capture.breakdown.composition import PeakBreakdown
 from memprof.capture.breakdown.evaluations import EvaluationLog
-from memprof.capture.breakdown.module_memory import Sampler
-from memprof.capture.core.error_boundary import Guard
-from memprof.capture.core.event_log import Journal
-from memprof.capture.core.meter import PEAK, Meter, Stretch, highest_by_device
+from memprof.capture.breakdown.module_memory import ModuleMemory
+from memprof.capture.core.error_boundary import ErrorBoundary
+from memprof.capture.core.event_log import EventLog
+from memprof.capture.core.meter import PEAK, Interval, Meter, highest_by_device
 from memprof.capture.core.models import Models
 from memprof.capture.core.monitor import Monitor
 from memprof.capture.core.rows import RowWriter
 from memprof.capture.holders.garbage import GarbageWatch
-from memprof.capture.holders.leak_scanner import Investigator
+from memprof.capture.holders.leak_scanner import LeakScanner
 from memprof.capture.holders.overhead import OverheadLog
 from memprof.capture.hooks import Hooks
-from memprof.capture.phases.machine import Inputs, PhaseMachine, Totals
-from memprof.capture.phases.model_calls import Passes
+from memprof.capture.phases.machine import PhaseMachine, Totals
+from memprof.capture.phases.model_calls import Inputs, ModelCalls
 from memprof.recording import schema
 from memprof.sources import torch_private
 from memprof.sources.host import Host
@@ -36,29 +36,33 @@ class Recorder:
 
     def __init__(
         self,
-        journal: Journal,
+        event_log: EventLog,
         host: Host,
         monitor: Monitor,
         report_error: Callable[[str], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
-        self.guard = Guard("profiling", report_error, torch_private.swap_compile_callback)
+        self.boundary = ErrorBoundary(
+            "profiling", report_error, torch_private.swap_compile_callback
+        )
         self.models = Models()
-        self.meter = Meter(journal, host.limit, lambda: self.investigator.census())
+        self.meter = Meter(event_log, host.limit, lambda: self.leak_scanner.count_cpu_tensors())
         self.machine = PhaseMachine(self.meter, self.models, self)
-        self.sampler = Sampler(self.machine, self.meter, self.models)
-        self.composer = Composer(journal, self.meter, self.models)
-        self._overhead = OverheadLog(journal, self.meter)
-        self.investigator = self._new_investigator(journal)
-        self.batches = BatchWatch(journal)
-        self.looking = Guard("the search for leaks", report_error)
-        self._journal = journal
+        self.module_memory = ModuleMemory(self.machine, self.meter, self.models)
+        self.breakdown = PeakBreakdown(event_log, self.meter, self.models)
+        self._overhead = OverheadLog(event_log, self.meter)
+        self.leak_scanner = self._new_leak_scanner(event_log)
+        self.batches = BatchWatch(event_log)
+        self.scanning = ErrorBoundary("the search for leaks", report_error)
+        self._event_log = event_log
         self._host = host
         self._monitor = monitor
-        self._rows = RowWriter(journal, self.meter)
-        self._evaluations = EvaluationLog(journal)
+        self._rows = RowWriter(event_log, self.meter)
+        self._evaluations = EvaluationLog(event_log)
         self._garbage = GarbageWatch(self.meter)
-        self._hooks = Hooks(self.machine, self.sampler, self.guard, on_error, self._weights_changed)
+        self._hooks = Hooks(
+            self.machine, self.module_memory, self.boundary, on_error, self._weights_changed
+        )
         self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
         self._searched_at = self._rss_read_at = 0.0
         self._rss = 0
@@ -68,10 +72,10 @@ class Recorder:
 
     @property
     def rows(self) -> int:
-        return self._journal.rows
+        return self._event_log.rows
 
     def start(self) -> None:
-        torch_private.never_compiled(Guard.run)
+        torch_private.never_compiled(ErrorBoundary.run)
         self._monitor.meter = self.meter
         self._garbage.install()
         self._hooks.install()
@@ -82,7 +86,7 @@ class Recorder:
         self._overhead.write_if_changed()
 
     def stop(self) -> None:
-        self.guard.stopped = True
+        self.boundary.stopped = True
         self._hooks.remove()
         self._garbage.remove()
         self.meter.close()
@@ -90,13 +94,13 @@ class Recorder:
     def framework_counts_from(self, step: int) -> None:
         self.meter.adopt_everything()  # so that mapped weights count in set-up
         self.machine.training_begins()
-        self._journal.step = step
+        self._event_log.step = step
 
     def record(self, event: schema.Event) -> None:
-        self._journal.event(event)
+        self._event_log.event(event)
 
     def notice(self, text: str) -> None:
-        self._journal.notice(text)
+        self._event_log.notice(text)
 
     def take_peaks(self) -> dict[str, int]:
         """Each phase's highest allocation on any device since the last call, for trackers."""
@@ -104,63 +108,63 @@ class Recorder:
         return peaks
 
     def running_evaluations_peak(self) -> int | None:
-        passes = self.machine.passes
-        if passes is None or not (passes.entry and passes.batches):
+        model_calls = self.machine.model_calls
+        if model_calls is None or not (model_calls.entry and model_calls.batches):
             return None
-        return max((values[PEAK] for values in passes.stretch.values()), default=0)
+        return max((values[PEAK] for values in model_calls.interval.values()), default=0)
 
     # The phase machine's listener
 
     def phase_changed(self, phase: str) -> None:
         self._garbage.thread = threading.get_ident()
         self._monitor.show(phase)
-        if self.sampler.active and phase.startswith("optimizer"):
-            self.composer.sample_before_update()
+        if self.module_memory.active and phase.startswith("optimizer"):
+            self.breakdown.sample_before_update()
         if phase == "backward" and self._batch_is_large:
             self._batch_is_large = False
-            self.batches.sites = self.looking.run(self.investigator.lines_of_activations) or []
+            self.batches.sites = self.scanning.run(self.leak_scanner.lines_of_activations) or []
         if phase == "eval":
-            self.looking.run(self.investigator.evaluation_goes_on)
-        if self.investigator.is_tracing:
-            self.looking.run(self.investigator.phase_changed, phase)
+            self.scanning.run(self.leak_scanner.evaluation_goes_on)
+        if self.leak_scanner.is_tracing:
+            self.scanning.run(self.leak_scanner.phase_changed, phase)
 
     def step_began(self) -> None:
         if self._steps_to_sample and self._samples < MOST_SAMPLES:
-            self.sampler.begin(self.rows)
+            self.module_memory.begin(self.rows)
 
-    def pass_began(self, passes: Passes, inputs: Inputs, elements: int) -> None:
+    def pass_began(self, model_calls: ModelCalls, inputs: Inputs, elements: int) -> None:
         if self.machine.phase == "eval":
-            self.looking.run(self.investigator.eval_batch_begins, passes)
+            self.scanning.run(self.leak_scanner.eval_batch_begins, model_calls)
             return
-        if sum(passes.calls.values()) == 1:
-            self.composer.pass_began()
-            if self.sampler.in_first_micro_batches:
-                self.composer.sample_before_pass()
+        if sum(model_calls.by_model.values()) == 1:
+            self.breakdown.pass_began()
+            if self.module_memory.in_first_micro_batches:
+                self.breakdown.sample_before_pass()
         if self.batches.pass_began(inputs, elements) and self.rows >= SAMPLED_STEPS:
             self._batch_is_large = True
-            self.looking.run(self.investigator.large_batch_begins)
+            self.scanning.run(self.leak_scanner.large_batch_begins)
 
-    def passes_ended(self, passes: Passes, phase: str) -> None:
+    def model_calls_ended(self, model_calls: ModelCalls, phase: str) -> None:
         if phase != "eval":
-            self.batches.elements += passes.elements
+            self.batches.elements += model_calls.elements
             return
-        self.sampler.forget_eval()
-        start = {device: now.allocated for device, now in passes.start.items()}
-        self.composer.between_steps(phase, passes.stretch, start)
-        if passes.batches:
-            for device, values in passes.stretch.items():
-                self._evaluations.write(passes, device, values)
-            self.looking.run(self.investigator.evaluation_ended, passes)
+        self.module_memory.forget_eval()
+        start = {device: now.allocated for device, now in model_calls.start.items()}
+        self.breakdown.between_steps(phase, model_calls.interval, start)
+        if model_calls.batches:
+            for device, values in model_calls.interval.items():
+                self._evaluations.write(model_calls, device, values)
+            self.scanning.run(self.leak_scanner.evaluation_ended, model_calls)
 
     def between_steps(self, totals: Totals) -> None:
         self._rows.outside_steps(schema.ROW_BETWEEN, totals)
         self._note_peaks(totals)
         for phase in totals.keys() & {"log", "save"}:
-            self.composer.between_steps(phase, totals[phase], {})
+            self.breakdown.between_steps(phase, totals[phase], {})
 
     def step_ended(self, totals: Totals, number: int | None) -> None:
-        journal = self._journal
-        journal.step = journal.step + 1 if number is None else number
+        event_log = self._event_log
+        event_log.step = event_log.step + 1 if number is None else number
         now = time.monotonic()
         if self.rows < RSS_EVERY_STEP_UNTIL or now - self._rss_read_at > RSS_SECONDS:
             self._rss, self._rss_read_at = self._host.private_rss(), now
@@ -168,34 +172,34 @@ class Recorder:
         self.meter.step_ended()
         freed = {device: self._garbage.take(device) for device in self.meter.sources}
         self._rows.step(totals, rss, freed, self.batches.elements)
-        journal.rows += 1
+        event_log.rows += 1
         if self.machine.step_owners:
             self._note_peaks(totals)
         peaks = highest_by_device(totals)
         if peaks != self._last_peaks or self.batches.sites:
             self._last_peaks = peaks
-            self.composer.step_ended(totals, self.sampler.gradients_at_peak)
+            self.breakdown.step_ended(totals, self.module_memory.gradients_at_peak)
             self.batches.write_if_notable(totals)
         self.batches.step_ended()
         self._end_sample(created_state="optimizer_init" in totals)
         if now - self._searched_at > DEVICE_SEARCH_SECONDS:
             self._searched_at = now
             self.meter.find_gpus()
-        self.looking.run(self.investigator.step_ended, peaks, rss, freed)
+        self.scanning.run(self.leak_scanner.step_ended, peaks, rss, freed)
         self._overhead.write_if_changed()
 
     def passes_were_not_steps(self) -> None:
-        self._journal.event(schema.NotSteps())
-        self._journal.step = self._journal.rows = 0
+        self._event_log.event(schema.NotSteps())
+        self._event_log.step = self._event_log.rows = 0
         self.meter.trace(False)
-        self.composer = Composer(self._journal, self.meter, self.models)
-        self.investigator = self._new_investigator(self._journal)
+        self.breakdown = PeakBreakdown(self._event_log, self.meter, self.models)
+        self.leak_scanner = self._new_leak_scanner(self._event_log)
         self._steps_to_sample, self._samples = SAMPLED_STEPS + 1, 0
         self.batches.forget_steps()
         self._last_peaks = {}
 
-    def _new_investigator(self, journal: Journal) -> Investigator:
-        return Investigator(journal, self.meter, self.models, self._overhead)
+    def _new_leak_scanner(self, event_log: EventLog) -> LeakScanner:
+        return LeakScanner(event_log, self.meter, self.models, self._overhead)
 
     def _weights_changed(self) -> None:
         """Reads the GPUs for the heartbeat, which may not do so itself, while a model is loaded."""
@@ -212,17 +216,17 @@ class Recorder:
     # Events
 
     def _end_sample(self, created_state: bool) -> None:
-        if self.sampler.active:
+        if self.module_memory.active:
             self._steps_to_sample -= 1
             self._samples += 1
-            for modules in self.sampler.end():
-                self._journal.event(modules)
+            for modules in self.module_memory.end():
+                self._event_log.event(modules)
         if created_state:
             self._steps_to_sample = max(self._steps_to_sample, 1)
 
-    def _note_peaks(self, totals: dict[str, Stretch]) -> None:
+    def _note_peaks(self, totals: dict[str, Interval]) -> None:
         peaks = self._peaks_since_asked
-        for phase, stretch in totals.items():
-            for values in stretch.values():
+        for phase, interval in totals.items():
+            for values in interval.values():
                 if values[PEAK] > peaks.get(phase, 0):
                     peaks[phase] = values[PEAK]

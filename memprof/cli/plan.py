@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memprof.planning.answer import Answer
+    from memprof.planning.answer import PlanResult
     from memprof.planning.options import read_request
     from memprof.planning.runner import solve
     from memprof.planning.settings import SETTING_NAMES
@@ -59,7 +59,7 @@ def execute(args: argparse.Namespace) -> int:
     )
     console = open_console(sys.stdout)
 
-    def on_verdict(answer: Answer) -> None:
+    def on_verdict(answer: PlanResult) -> None:
         if not args.json:
             progress.stop()
             show_verdict(answer, console)

@@ -29,6 +29,8 @@ def ipython_shell() -> Any:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """An import hook that waits for one module."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self._name = name
         self._action = action
@@ -57,6 +59,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.abc.Loader):
+    """Runs the module's real loader, and then the waiting action."""
+
     def __init__(self, real: Any, then: Callable[[ModuleType], None]) -> None:
         self._real = real
         self._then = then

@@ -5,6 +5,8 @@ from typing import Any
 
 
 class Patches:
+    """The replacements made by one owner, undone together in reverse order."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 

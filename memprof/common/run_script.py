@@ -16,6 +16,8 @@ from memprof.common.own_files import is_own
 
 @dataclass
 class Program:
+    """A script or module, and its arguments."""
+
     target: str
     arguments: list[str]
     is_module: bool = False

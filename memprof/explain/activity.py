@@ -1,4 +1,4 @@
-"""What a program is busy with, going by its ordinary output."""
+"""What a program was doing, such as loading or saving, going by its ordinary output."""
 
 import re
 

@@ -28,7 +28,7 @@ STALE_AFTER = 300  # lines of other output, after which an unfinished traceback 
 
 
 @dataclass(kw_only=True)
-class Event:
+class LogEvent:
     kind: Kind
     text: str
     rank: int | None = None
@@ -42,7 +42,7 @@ class Event:
 
 @dataclass
 class Events:
-    events: list[Event] = field(default_factory=list)
+    events: list[LogEvent] = field(default_factory=list)
     progress: int = 0
     first_rank: int | None = None  # to fail, according to the launcher
 
@@ -118,6 +118,8 @@ def read_events(stretches: Iterable[Sequence[Line]]) -> Events:
 
 
 class _Scan:
+    """Reads a log's lines in order, and collects its failures."""
+
     def __init__(self, lines: Sequence[Line], found: Events) -> None:
         self._lines, self._found = lines, found
         self._processes: dict[str, _Process] = defaultdict(_Process)
@@ -191,7 +193,7 @@ class _Scan:
                 self._consumed.update(i for i in rest if not shows_progress(self._lines[i].text))
             self._retry_window = max([at, *rest]) + 5
             self._add(
-                Event(
+                LogEvent(
                     kind=kind,
                     text=(text[exception.start(1) :] if exception else text).strip()[:2000],
                     rank=_rank_of(kind, squashed, line, process),
@@ -230,7 +232,7 @@ class _Scan:
                 break
         return rest
 
-    def _add(self, event: Event) -> None:
+    def _add(self, event: LogEvent) -> None:
         events = self._found.events
         events.append(event)
         if len(events) > MOST_EVENTS:  # drop from the middle, and of the commonest kind

@@ -7,19 +7,19 @@ from typing import Any
 
 from memprof.analysis.finding import Finding
 from memprof.common.units import count_of, name_ranks
-from memprof.explain.events import Event, read_events
+from memprof.explain.events import LogEvent, read_events
 from memprof.explain.excerpt import excerpts
-from memprof.explain.first_failure import Blame, assign_blame
+from memprof.explain.first_failure import FirstFailure, assign_first_failure
 from memprof.explain.frames import site_of
 from memprof.explain.lines import clean_lines
-from memprof.explain.model import Model
+from memprof.explain.model import ModelShape
 from memprof.explain.oom_finding import allocation_finding, during, with_details
 from memprof.explain.phases import phase_of
-from memprof.explain.settings import Settings, read_settings
+from memprof.explain.settings import LoggedSettings, read_settings
 from memprof.explain.state import host_rows
-from memprof.explain.tensors import Request
+from memprof.explain.tensors import FailedRequest
 from memprof.oom.advice import OomFacts, advise
-from memprof.oom.message import Figures
+from memprof.oom.message import OomSizes
 from memprof.oom.text import cause_row, fix_text
 from memprof.recording.redact import redact_text
 
@@ -42,7 +42,7 @@ class LogExplanation:
     """The first finding is the verdict; `figures` are those of its message."""
 
     findings: list[Finding] = field(default_factory=list)
-    figures: Figures = field(default_factory=Figures)
+    figures: OomSizes = field(default_factory=OomSizes)
     other_error: str | None = None  # what ended the run, where memory did not
 
     def to_dict(self) -> dict[str, Any]:
@@ -57,61 +57,68 @@ class LogExplanation:
         }
 
 
-def explain_log(chunks: Iterable[bytes], model: Model | None = None) -> LogExplanation:
+def explain_log(chunks: Iterable[bytes], model: ModelShape | None = None) -> LogExplanation:
     """`chunks` are the log in UTF-8."""
     stretches = [clean_lines(text) for text in excerpts(chunks)]
     found = read_events(stretches)
-    blame = assign_blame(found)
-    settings = read_settings(stretches) if model else Settings()
-    explanation = LogExplanation(other_error=_quote(blame.unrelated) if blame.unrelated else None)
-    if blame.first is not None:
-        explanation.findings = _fatal_findings(blame.first, blame, model, settings)
-    elif blame.unrelated is not None and _IN_DISGUISE.search(blame.unrelated.text):
-        explanation.findings = [_disguised_finding(blame.unrelated)]
-    if blame.survived:
-        explanation.findings.append(_survived_finding(blame.survived, model, settings))
-    verdict = blame.first
-    if blame.survived and len(explanation.findings) == 1:
-        verdict = blame.survived[-1]
+    first_failure = assign_first_failure(found)
+    settings = read_settings(stretches) if model else LoggedSettings()
+    explanation = LogExplanation(
+        other_error=_quote(first_failure.unrelated) if first_failure.unrelated else None
+    )
+    if first_failure.first is not None:
+        explanation.findings = _fatal_findings(first_failure.first, first_failure, model, settings)
+    elif first_failure.unrelated is not None and _IN_DISGUISE.search(first_failure.unrelated.text):
+        explanation.findings = [_disguised_finding(first_failure.unrelated)]
+    if first_failure.survived:
+        explanation.findings.append(_survived_finding(first_failure.survived, model, settings))
+    verdict = first_failure.first
+    if first_failure.survived and len(explanation.findings) == 1:
+        verdict = first_failure.survived[-1]
     if verdict is not None and verdict.message is not None:
         explanation.figures = verdict.message.figures
     return explanation
 
 
 def _fatal_findings(
-    first: Event, blame: Blame, model: Model | None, settings: Settings
+    first: LogEvent, first_failure: FirstFailure, model: ModelShape | None, settings: LoggedSettings
 ) -> list[Finding]:
     if first.message is not None:
-        findings = _allocation_findings([first, *blame.alongside], model, settings)
+        findings = _allocation_findings([first, *first_failure.alongside], model, settings)
     elif first.kind in ("lost_peer", "timeout"):
-        findings = [_peer_finding(first, blame)]
+        findings = [_peer_finding(first, first_failure)]
     else:
-        findings = [_host_finding(first, blame)]
+        findings = [_host_finding(first, first_failure)]
     verdict = findings[0]
-    if first.kind not in ("lost_peer", "timeout") and blame.consequences:
-        waiting = _ranks(blame.consequences)
+    if first.kind not in ("lost_peer", "timeout") and first_failure.consequences:
+        waiting = _ranks(first_failure.consequences)
         who = name_ranks(waiting) if waiting else "other ranks"
         verdict._details.append(("then", f"The communication errors on {who} are a consequence."))
-    if blame.earlier_attempts:
-        attempts = count_of(blame.earlier_attempts, "earlier attempt")
+    if first_failure.earlier_attempts:
+        attempts = count_of(first_failure.earlier_attempts, "earlier attempt")
         verdict._details.append(("before", f"{attempts} ran out of memory too."))
     starting = verdict.phase in ("setup", "optimizer_init")
     if model is not None and starting and verdict.cause in ("host_oom", "peer_rank_died"):
-        ranks_seen = max(_ranks([first, *blame.alongside, *blame.consequences]), default=0) + 1
+        ranks_seen = (
+            max(_ranks([first, *first_failure.alongside, *first_failure.consequences]), default=0)
+            + 1
+        )
         verdict._details += host_rows(model, settings, ranks_seen)
     return findings
 
 
-def _allocation_finding(event: Event, model: Model | None, settings: Settings) -> Finding:
+def _allocation_finding(
+    event: LogEvent, model: ModelShape | None, settings: LoggedSettings
+) -> Finding:
     assert event.message is not None
     phase = phase_of(event.frames, event.activity)
-    finding = allocation_finding(Request(event.message, phase, event.frames, settings), model)
+    finding = allocation_finding(FailedRequest(event.message, phase, event.frames, settings), model)
     finding.ranks = _ranks([event])
     return finding
 
 
 def _allocation_findings(
-    events: list[Event], model: Model | None, settings: Settings
+    events: list[LogEvent], model: ModelShape | None, settings: LoggedSettings
 ) -> list[Finding]:
     """One finding for each way in which ranks failed, the first failure's first."""
     verdict = _allocation_finding(events[0], model, settings)
@@ -135,7 +142,9 @@ def _allocation_findings(
     return findings
 
 
-def _survived_finding(events: list[Event], model: Model | None, settings: Settings) -> Finding:
+def _survived_finding(
+    events: list[LogEvent], model: ModelShape | None, settings: LoggedSettings
+) -> Finding:
     finding = _allocation_finding(events[-1], model, settings)
     times = "once" if len(events) == 1 else f"at least {len(events):,} times"
     finding.severity, finding.ranks = "note", _ranks(events)
@@ -143,7 +152,7 @@ def _survived_finding(events: list[Event], model: Model | None, settings: Settin
     return finding
 
 
-def _disguised_finding(event: Event) -> Finding:
+def _disguised_finding(event: LogEvent) -> Finding:
     phase, site = phase_of(event.frames, event.activity), site_of(event.frames)
     return Finding(
         kind="oom",
@@ -159,16 +168,16 @@ def _disguised_finding(event: Event) -> Finding:
     )
 
 
-def _host_finding(event: Event, blame: Blame) -> Finding:
-    # The victim prints nothing, but its peers were at the same point when they lost it.
-    witnesses = [event, *blame.alongside, *blame.consequences]
+def _host_finding(event: LogEvent, first_failure: FirstFailure) -> Finding:
+    # A killed process prints nothing, but its peers were at the same point when they lost it.
+    witnesses = [event, *first_failure.alongside, *first_failure.consequences]
     witness = next((other for other in witnesses if other.frames), event)
     phase = phase_of(witness.frames, witness.activity)
     # torchrun's closing summary has the global rank; its first line has only the local one.
-    listed = [other for other in blame.alongside if other.text.startswith("exitcode")]
-    ranks = _ranks(listed) or _ranks([event]) or _ranks(blame.alongside)[:1]
+    listed = [other for other in first_failure.alongside if other.text.startswith("exitcode")]
+    ranks = _ranks(listed) or _ranks([event]) or _ranks(first_failure.alongside)[:1]
     who = name_ranks(ranks).capitalize() if ranks else "The process"
-    if any("DataLoader worker" in other.text for other in (event, *blame.alongside)):
+    if any("DataLoader worker" in other.text for other in (event, *first_failure.alongside)):
         who = "A DataLoader worker"
     fix = fix_text(advise(OomFacts(cause="host_oom", phase=phase)), with_batch_verdict=True)
     if event.kind == "shared_memory":
@@ -195,20 +204,24 @@ def _host_finding(event: Event, blame: Blame) -> Finding:
     )
 
 
-def _peer_finding(event: Event, blame: Blame) -> Finding:
-    phase, ranks = phase_of(event.frames, event.activity), _ranks(blame.consequences)
+def _peer_finding(event: LogEvent, first_failure: FirstFailure) -> Finding:
+    phase, ranks = phase_of(event.frames, event.activity), _ranks(first_failure.consequences)
     who = name_ranks(ranks) if ranks else "this rank"
     named = _LOST_RANK.search(event.text)
-    ended = [e for e in (blame.unrelated, blame.exited) if e and e.rank not in (None, *ranks)]
+    ended = [
+        e
+        for e in (first_failure.unrelated, first_failure.exited)
+        if e and e.rank not in (None, *ranks)
+    ]
     lost = ended[0].rank if ended else int(named[1]) if named else None
     peer = "another rank" if lost is None else f"rank {lost}"
     cause, details = "peer_rank_died", [("log", _quote(event))]
     summary = f"The error on {who} is a consequence: {peer} died first{during(phase)}."
     fix = f"Read the log of {'the rank that ended first' if lost is None else peer}.{_SILENT_DEATH}"
-    if blame.unrelated is not None:
-        details.append(("first", _quote(blame.unrelated)))
+    if first_failure.unrelated is not None:
+        details.append(("first", _quote(first_failure.unrelated)))
         fix = "Cure that first failure; it is not a memory error."
-    elif lost is None and all(other.kind == "timeout" for other in blame.consequences):
+    elif lost is None and all(other.kind == "timeout" for other in first_failure.consequences):
         cause = "unknown"
         summary = (
             f"A collective timed out on {who}{during(phase)}: another rank died, hung or was "
@@ -229,10 +242,10 @@ def _peer_finding(event: Event, blame: Blame) -> Finding:
     )
 
 
-def _ranks(events: Iterable[Event]) -> list[int]:
+def _ranks(events: Iterable[LogEvent]) -> list[int]:
     return sorted({event.rank for event in events if event.rank is not None})
 
 
-def _quote(event: Event) -> str:
+def _quote(event: LogEvent) -> str:
     line = redact_text(event.text.partition("\n")[0])
     return line if len(line) <= 240 else f"{line[:140]} ... {line[-95:]}"

@@ -46,7 +46,7 @@ class Tower:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelShape:
     text: Tower
     vocabulary: int | None
     tied: bool
@@ -61,7 +61,7 @@ class Model:
         return embeddings + sum(tower.layers * tower.layer_parameters for tower in towers)
 
 
-def load_model(name: str) -> Model:
+def load_model(name: str) -> ModelShape:
     path = _find_config(name)
     try:
         with path.open("rb") as file:
@@ -104,7 +104,7 @@ def _find_config(name: str) -> Path:
         ) from None
 
 
-def _read_config(config: dict[str, Any]) -> Model | None:
+def _read_config(config: dict[str, Any]) -> ModelShape | None:
     nested = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
     text = next((part for part in nested if isinstance(part, dict)), config)
     text = {**_DEFAULTS.get(str(text.get("model_type")), {}), **text}
@@ -119,7 +119,7 @@ def _read_config(config: dict[str, Any]) -> Model | None:
     if text.get("is_encoder_decoder"):
         layers = _number(text, "num_decoder_layers", "decoder_layers") or tower.layers
         others["decoder"] = Tower(**{**vars(tower), "layers": layers, "cross_attention": True})
-    return Model(
+    return ModelShape(
         text=tower,
         vocabulary=_number(text, "padded_vocab_size", "vocab_size"),
         tied=bool(text.get("tie_word_embeddings", config.get("tie_word_embeddings", True))),

@@ -5,9 +5,9 @@ from typing import Any
 
 from memprof.analysis.finding import Finding, as_json
 from memprof.explain.frames import Frame, site_of
-from memprof.explain.model import Model
+from memprof.explain.model import ModelShape
 from memprof.explain.state import optimizer_rows
-from memprof.explain.tensors import SHOWN, Request, matching_tensors
+from memprof.explain.tensors import SHOWN, FailedRequest, matching_tensors
 from memprof.oom.advice import OomFacts, advise
 from memprof.oom.cause import cause_of, reason
 from memprof.oom.message import Message
@@ -34,7 +34,7 @@ def during(phase: str | None) -> str:
     return _PHASES.get(phase or "", "")
 
 
-def allocation_finding(request: Request, model: Model | None) -> Finding:
+def allocation_finding(request: FailedRequest, model: ModelShape | None) -> Finding:
     message, phase, figures = request.message, request.phase, request.message.figures
     cause = cause_of(figures)
     details = [cause_row(cause, _reason(cause, message))]
@@ -71,7 +71,7 @@ def _reason(cause: str, message: Message) -> str:
     return text
 
 
-def _facts(cause: str, request: Request) -> OomFacts:
+def _facts(cause: str, request: FailedRequest) -> OomFacts:
     code = request.frames[-1].code if request.frames else ""
     computes_scores = any(name in code for name in ("softmax", "matmul", "bmm"))
     keeps_logits = _concatenates_logits(request.frames)
@@ -91,7 +91,7 @@ def _concatenates_logits(frames: Sequence[Frame]) -> bool:
     return any(f.function in ("nested_concat", "torch_pad_and_concatenate") for f in frames)
 
 
-def _tensor_lines(model: Model, request: Request) -> str:
+def _tensor_lines(model: ModelShape, request: FailedRequest) -> str:
     if request.is_too_coarse:
         return "Too small to identify: PyTorch reports small requests as 2 or 20 MiB."
     matches = matching_tensors(model, request)

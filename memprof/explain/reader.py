@@ -8,7 +8,7 @@ from typing import BinaryIO
 from memprof.common.errors import InputError
 from memprof.explain.input_file import byte_chunks, utf8_chunks
 from memprof.explain.log import LogExplanation, explain_log
-from memprof.explain.model import Model
+from memprof.explain.model import ModelShape
 from memprof.explain.snapshot import SnapshotExplanation, explain_snapshot, refuse_if_too_large
 from memprof.explain.unpickle import is_pickle
 from memprof.recording.schema import MAGIC
@@ -27,7 +27,7 @@ _OTHER_FILES = {
 }
 
 
-def explain_path(path: str, model: Model | None = None) -> Explanation:
+def explain_path(path: str, model: ModelShape | None = None) -> Explanation:
     if path == "-":
         return explain_stream(sys.stdin.buffer, "standard input", model)
     if os.path.isdir(path):
@@ -40,7 +40,7 @@ def explain_path(path: str, model: Model | None = None) -> Explanation:
 
 
 def explain_stream(
-    file: BinaryIO, name: str, model: Model | None = None, size: int = 0
+    file: BinaryIO, name: str, model: ModelShape | None = None, size: int = 0
 ) -> Explanation:
     chunks = byte_chunks(file, name)
     first = next(chunks, b"")

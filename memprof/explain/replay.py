@@ -12,12 +12,12 @@ from memprof.allocator.snapshots import Entry, rewind
 _GROWS, _SHRINKS = ("segment_alloc", "segment_map"), ("segment_free", "segment_unmap")
 
 
-class Held(NamedTuple):
+class LiveBlock(NamedTuple):
     size: int
     event: Entry | None  # None for a block older than the trace
 
 
-class Failure(NamedTuple):
+class TraceFailure(NamedTuple):
     event: Entry
     allocated: int
     reserved: int
@@ -25,22 +25,22 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class History:
+class ReplayedTrace:
     peak_allocated: int = 0
     peak_reserved: int = 0
-    at_peak: dict[int, Held] = field(default_factory=dict)
+    at_peak: dict[int, LiveBlock] = field(default_factory=dict)
     peak_event: Entry | None = None
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[TraceFailure] = field(default_factory=list)
 
 
-class _Device:
+class _ReplayedDevice:
     """Events give the requested size. A block's true size depends on the room that it found."""
 
     def __init__(
         self, start: Sequence[Segment], expandable: bool, unsplit_from: int | None
     ) -> None:
         self._expandable, self._unsplit_from = expandable, unsplit_from
-        self.live = {a: Held(size, None) for segment in start for a, size, _ in segment.used}
+        self.live = {a: LiveBlock(size, None) for segment in start for a, size, _ in segment.used}
         self.allocated = sum(held.size for held in self.live.values())
         self.reserved = sum(segment.size for segment in start)
         # Where a free range can end: at a block that is in use, or at the end of a segment.
@@ -51,7 +51,7 @@ class _Device:
         action, address, size = event["action"], event.get("addr", 0), event.get("size", 0)
         if action == "alloc":
             self._release(address)
-            self.live[address] = held = Held(self._block_size(address, size), event)
+            self.live[address] = held = LiveBlock(self._block_size(address, size), event)
             self.allocated += held.size
             if held.size > SMALL_LIMIT:
                 insort(self._walls, address)
@@ -88,10 +88,10 @@ class _Device:
 
 def replay(
     final: Sequence[Segment], trace: Sequence[Entry], expandable: bool, unsplit_from: int | None
-) -> History:
+) -> ReplayedTrace:
     start = rewind(final, trace, expandable)
-    device = _Device(start, expandable, unsplit_from)
-    history = History(device.allocated, device.reserved)
+    device = _ReplayedDevice(start, expandable, unsplit_from)
+    history = ReplayedTrace(device.allocated, device.reserved)
     last_alloc = max((at for at, e in enumerate(trace) if e["action"] == "alloc"), default=-1)
     events_to_peak = 0
     for at, event in enumerate(trace):
@@ -101,10 +101,10 @@ def replay(
             history.peak_allocated, history.peak_event = device.allocated, event
             events_to_peak = at + 1
         if event["action"] == "oom":
-            failure = Failure(event, device.allocated, device.reserved, at < last_alloc)
+            failure = TraceFailure(event, device.allocated, device.reserved, at < last_alloc)
             history.failures.append(failure)
     # A second pass is cheaper than copying the live blocks at each new high.
-    device = _Device(start, expandable, unsplit_from)
+    device = _ReplayedDevice(start, expandable, unsplit_from)
     for event in trace[:events_to_peak]:
         device.apply(event)
     history.at_peak = device.live

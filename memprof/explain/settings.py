@@ -8,7 +8,7 @@ from memprof.explain.lines import Line
 
 
 @dataclass
-class Settings:
+class LoggedSettings:
     train_batch: int | None = None
     eval_batch: int | None = None
     length: int | None = None
@@ -30,10 +30,10 @@ _HALF = re.compile(
 )
 
 
-def read_settings(stretches: Iterable[list[Line]]) -> Settings:
+def read_settings(stretches: Iterable[list[Line]]) -> LoggedSettings:
     lines = [line for lines in stretches for line in lines]
     text = "\n".join(line.text for line in lines).lower()
-    settings = Settings()
+    settings = LoggedSettings()
     for name, pattern in _NUMBERS.items():
         if values := re.findall(pattern, text, re.MULTILINE):
             setattr(settings, name, int(values[-1]))

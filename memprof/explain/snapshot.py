@@ -10,11 +10,11 @@ from memprof.analysis.finding import Finding, in_order
 from memprof.common.errors import InputError
 from memprof.common.units import GIB, format_size
 from memprof.explain.frames import site_of
-from memprof.explain.model import Model
+from memprof.explain.model import ModelShape
 from memprof.explain.oom_finding import allocation_finding, with_details
 from memprof.explain.phases import phase_of
-from memprof.explain.replay import Failure, History, replay
-from memprof.explain.settings import Settings
+from memprof.explain.replay import ReplayedTrace, TraceFailure, replay
+from memprof.explain.settings import LoggedSettings
 from memprof.explain.snapshot_format import (
     DeviceRecord,
     Entry,
@@ -22,10 +22,10 @@ from memprof.explain.snapshot_format import (
     ran_in_backward,
     split_by_device,
 )
-from memprof.explain.tensors import Request
+from memprof.explain.tensors import FailedRequest
 from memprof.explain.unpickle import load_plain
 from memprof.oom.advice import OomFacts, advise
-from memprof.oom.message import Figures, Message
+from memprof.oom.message import Message, OomSizes
 from memprof.oom.text import fix_text
 from memprof.recording.schema import Site
 
@@ -37,7 +37,9 @@ STRANDED_SIZE, STRANDED_SHARE = GIB // 4, 0.2
 
 
 @dataclass
-class Holder:
+class SnapshotHolder:
+    """One source line's share of the blocks in a snapshot."""
+
     size: int
     blocks: int
     site: Site | None
@@ -61,11 +63,13 @@ class SnapshotDevice:
     expandable: bool
     private_pools: int
     oom: bool = False
-    holders: list[Holder] = field(default_factory=list)  # at the peak, or else at the end
+    holders: list[SnapshotHolder] = field(default_factory=list)  # at the peak, or else at the end
 
 
 @dataclass
 class SnapshotExplanation:
+    """What `memprof explain` says of a snapshot."""
+
     devices: list[SnapshotDevice]
     findings: list[Finding]
 
@@ -80,7 +84,7 @@ class SnapshotExplanation:
 
 
 def explain_snapshot(
-    chunks: Iterable[bytes], name: str, model: Model | None = None
+    chunks: Iterable[bytes], name: str, model: ModelShape | None = None
 ) -> SnapshotExplanation:
     data = bytearray()
     for chunk in chunks:
@@ -130,11 +134,11 @@ def _final_state(name: str, segments: list[Entry]) -> SnapshotDevice:
     )
 
 
-def _add_history(device: SnapshotDevice, record: DeviceRecord) -> History:
+def _add_history(device: SnapshotDevice, record: DeviceRecord) -> ReplayedTrace:
     blocks = dict(_live_blocks(record.segments))
     if not record.trace:
         device.holders = _holders((block["size"], block) for block in blocks.values())
-        return History()
+        return ReplayedTrace()
     expandable = device.expandable or any(e["action"] == "segment_map" for e in record.trace)
     history = replay(read_segments(record.segments), record.trace, expandable, record.unsplit_from)
     device.peak_allocated = max(history.peak_allocated, device.final_allocated)
@@ -159,8 +163,8 @@ def _live_blocks(segments: list[Entry]) -> Iterator[tuple[int, Entry]]:
                 yield address, block
 
 
-def _holders(blocks: Iterable[tuple[int, Entry | None]]) -> list[Holder]:
-    holders: dict[tuple[object, ...], Holder] = {}
+def _holders(blocks: Iterable[tuple[int, Entry | None]]) -> list[SnapshotHolder]:
+    holders: dict[tuple[object, ...], SnapshotHolder] = {}
     for at, (size, entry) in enumerate(sorted(blocks, key=lambda block: -block[0])):
         site, label = None, "no stack was recorded"
         if at >= MOST_STACKS:
@@ -172,7 +176,7 @@ def _holders(blocks: Iterable[tuple[int, Entry | None]]) -> list[Holder]:
         elif ran_in_backward(entry):
             label = "the backward pass (no Python frames)"
         key = (site.file, site.line, site.library) if site else (label,)
-        holder = holders.setdefault(key, Holder(0, 0, site, label))
+        holder = holders.setdefault(key, SnapshotHolder(0, 0, site, label))
         holder.size += size
         holder.blocks += 1
     return sorted(holders.values(), key=lambda holder: -holder.size)[:MOST_HOLDERS]
@@ -183,12 +187,14 @@ def _phase(event: Entry) -> str | None:
     return "backward" if ran_in_backward(event) else phase
 
 
-def _oom_finding(device: SnapshotDevice, failures: list[Failure], model: Model | None) -> Finding:
+def _oom_finding(
+    device: SnapshotDevice, failures: list[TraceFailure], model: ModelShape | None
+) -> Finding:
     failure = failures[-1]
     event = dict(failure.event)
     free = event.get("device_free")
     # A snapshot knows neither the device's size nor its other users: this is the room it had.
-    figures = Figures(
+    figures = OomSizes(
         requested=event["size"],
         capacity=None if free is None else max(failure.reserved, 0) + free,
         allocated=failure.allocated,
@@ -196,7 +202,7 @@ def _oom_finding(device: SnapshotDevice, failures: list[Failure], model: Model |
         free=free,
     )
     message = Message(figures=figures, device=device.device)
-    request = Request(message, _phase(event), python_frames(event), Settings())
+    request = FailedRequest(message, _phase(event), python_frames(event), LoggedSettings())
     finding = allocation_finding(request, model)
     remarks = ["The total is what PyTorch could use: a snapshot does not show other processes."]
     if len(failures) > 1:

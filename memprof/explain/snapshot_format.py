@@ -38,6 +38,8 @@ def split_by_device(snapshot: Any, name: str, file_size: int) -> dict[int, Devic
 
 
 class _Checker:
+    """Checks a snapshot's parts, and that they are no more than the file's size allows."""
+
     def __init__(self, file_size: int) -> None:
         # A small pickle can refer to one list a million times.
         self._entries_left = file_size // 4

@@ -1,14 +1,14 @@
 """What a model's training state takes, by arithmetic: the part that no batch size changes."""
 
 from memprof.common.units import format_count, format_size
-from memprof.explain.model import Model
-from memprof.explain.settings import Settings
+from memprof.explain.model import ModelShape
+from memprof.explain.settings import LoggedSettings
 from memprof.oom.optimizer_state import FP32, TrainingState, gpu_counts
 
 Row = tuple[str, str]
 
 
-def optimizer_rows(model: Model, capacity: int | None) -> list[Row]:
+def optimizer_rows(model: ModelShape, capacity: int | None) -> list[Row]:
     state = TrainingState.in_fp32(model.parameters)
     counts = [count for count in gpu_counts() if capacity or count <= 8]
     lines = [
@@ -20,7 +20,7 @@ def optimizer_rows(model: Model, capacity: int | None) -> list[Row]:
     return [("state", "\n".join(lines)), ("savings", savings)]
 
 
-def host_rows(model: Model, settings: Settings, ranks_seen: int) -> list[Row]:
+def host_rows(model: ModelShape, settings: LoggedSettings, ranks_seen: int) -> list[Row]:
     count, ranks = model.parameters, settings.world_size or ranks_seen
     copies = (
         f"Each rank's fp32 copy of {format_count(count)} parameters is {format_size(count * FP32)}"

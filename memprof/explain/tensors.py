@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from memprof.allocator import segment_size
 from memprof.allocator.blocks import LARGE_SEGMENT
 from memprof.explain.frames import Frame
-from memprof.explain.model import Model, Tower
-from memprof.explain.settings import Settings
+from memprof.explain.model import ModelShape, Tower
+from memprof.explain.settings import LoggedSettings
 from memprof.oom.message import Message
 
 SHOWN = 4
@@ -31,6 +31,8 @@ _WEIGHT_ROLES = {
 
 @dataclass(frozen=True)
 class Match:
+    """A tensor of the model that has the size of the failed request."""
+
     name: str
     shape: tuple[int, ...]
     width: int  # bytes an element
@@ -46,11 +48,13 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Request:
+class FailedRequest:
+    """A failed allocation in a log, with what is known of the code that made it."""
+
     message: Message
     phase: str | None
     frames: Sequence[Frame]
-    settings: Settings
+    settings: LoggedSettings
 
     @property
     def is_too_coarse(self) -> bool:
@@ -72,7 +76,7 @@ class Request:
         return None
 
 
-def matching_tensors(model: Model, request: Request) -> list[Match]:
+def matching_tensors(model: ModelShape, request: FailedRequest) -> list[Match]:
     """The likeliest first."""
     matches = []
     for width in (4, 2):
@@ -92,7 +96,7 @@ def matching_tensors(model: Model, request: Request) -> list[Match]:
     return list(distinct.values())
 
 
-def _weights(model: Model, request: Request, width: int) -> Iterator[Match]:
+def _weights(model: ModelShape, request: FailedRequest, width: int) -> Iterator[Match]:
     role = _WEIGHT_ROLES.get(request.phase or "", "{}")
     likelihood = 1.0 if request.phase in ("forward", "eval") else 3.0
     shapes = list(_tower_shapes(model.text, ""))
@@ -125,7 +129,7 @@ def _tower_shapes(tower: Tower, where: str) -> Iterator[tuple[str, tuple[int, ..
         yield f"the experts' stacked weights{where}", (tower.experts, tower.inner, tower.hidden)
 
 
-def _activations(model: Model, request: Request, width: int) -> Iterator[Match]:
+def _activations(model: ModelShape, request: FailedRequest, width: int) -> Iterator[Match]:
     settings, computing = request.settings, request.computing
     stated = settings.eval_batch if request.phase == "eval" else settings.train_batch
     batches = {*BATCHES, *filter(None, (settings.train_batch, settings.eval_batch))}
@@ -150,12 +154,12 @@ def _activations(model: Model, request: Request, width: int) -> Iterator[Match]:
                     yield Match(name + note, shape, width, likelihood + bonus)
 
 
-def _shift_bonus(request: Request) -> float:
+def _shift_bonus(request: FailedRequest) -> float:
     return 0.25 if any("shift" in frame.code for frame in request.frames[-6:]) else -0.25
 
 
 def _activation_shapes(
-    model: Model, batch: int, length: int
+    model: ModelShape, batch: int, length: int
 ) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     tower = model.text
     if model.vocabulary:
@@ -166,7 +170,9 @@ def _activation_shapes(
     yield "hidden", "hidden states", (batch, length, tower.hidden)
 
 
-def _solved_lengths(model: Model, request: Request, batch: int, width: int) -> Iterator[int]:
+def _solved_lengths(
+    model: ModelShape, request: FailedRequest, batch: int, width: int
+) -> Iterator[int]:
     elements = (request.message.figures.requested or 0) / (batch * width)
     tower = model.text
     lengths = [elements / size for size in (model.vocabulary, tower.inner, tower.hidden) if size]

@@ -27,6 +27,8 @@ _CALLS = (b"c", b"\x93", b"R", b"i", b"o", b"b", b"\x81", b"\x92", b"P", b"Q", b
 
 
 class _NoGlobals(pickle.Unpickler):
+    """An unpickler that refuses every class and function."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("global")
 

@@ -36,7 +36,7 @@ def follow_child_ranks(active: profiler.Profiler, start: Start) -> None:
         **dict.fromkeys(_RELAUNCHERS, _follow_relaunch),
     }
     for name, patch in patches.items():
-        action = functools.partial(active.guard.run, patch, active)
+        action = functools.partial(active.boundary.run, patch, active)
         active.patches.on_undo(when_imported(name, action))
 
 

@@ -1,4 +1,4 @@
-"""`memprof run`'s way in: the profiler around a whole program, with the callbacks attached."""
+"""`memprof run`: the profiler around a whole program, with the callbacks attached."""
 
 import contextlib
 import importlib
@@ -22,12 +22,12 @@ FRAMEWORKS = {
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     status: int
     recordings: list[Path]  # one for each run; none if nothing was profiled
 
 
-def run_profiled(program: Program, folder: str | None) -> Outcome:
+def run_profiled(program: Program, folder: str | None) -> RunOutcome:
     program.prepare()
     active = start(folder)
     process, failure = os.getpid(), None
@@ -38,7 +38,7 @@ def run_profiled(program: Program, folder: str | None) -> Outcome:
             raise
         failure = error
     if os.getpid() != process:
-        return Outcome(0, [])
+        return RunOutcome(0, [])
     if active is not None and failure is not None:
         active.error_passed(failure)
     status = _exit_status(failure)
@@ -48,7 +48,7 @@ def run_profiled(program: Program, folder: str | None) -> Outcome:
         active.finish(failure)
     if isinstance(failure, KeyboardInterrupt):
         _die_of_interrupt()
-    return Outcome(status, active.reported_runs() if active else [])
+    return RunOutcome(status, active.reported_runs() if active else [])
 
 
 def start(folder: str | None) -> profiler.Profiler | None:
@@ -64,7 +64,7 @@ def attach_to_frameworks(active: profiler.Profiler) -> None:
     for framework, glue in FRAMEWORKS.items():
 
         def attach(module: object, glue: str = glue) -> None:
-            active.guard.run(
+            active.boundary.run(
                 lambda: importlib.import_module(glue).attach_to_all(module, active.patches)
             )
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from memprof.common.units import format_size
 from memprof.oom.cause import is_capped
-from memprof.oom.message import Figures
+from memprof.oom.message import OomSizes
 
 # What a run may already be doing about memory. Recordings store these names.
 SHARDED_WEIGHTS = "sharded_weights"  # FSDP or ZeRO-3, which shard everything else too
@@ -41,7 +41,7 @@ class OomFacts:
 
     cause: str
     phase: str | None = None
-    figures: Figures = field(default_factory=Figures)
+    figures: OomSizes = field(default_factory=OomSizes)
     measures: frozenset[str] = frozenset()
     is_rocm: bool = False
     library: str | None = None  # who asked, if not PyTorch's allocator

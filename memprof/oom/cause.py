@@ -2,13 +2,13 @@
 
 from memprof.common.units import GIB, MIB, format_size
 from memprof.oom.limits import FULL_OF_TENSORS, LARGEST_CONTEXT
-from memprof.oom.message import Figures
+from memprof.oom.message import OomSizes
 
 # The driver refuses requests somewhat before its free figure reaches zero.
 DRIVER_SLACK = 256 * MIB
 
 
-def cause_of(figures: Figures) -> str:
+def cause_of(figures: OomSizes) -> str:
     """capacity, fragmentation, other_process, host_oom or unknown."""
     if figures.backend == "cpu":
         return "host_oom"
@@ -29,7 +29,7 @@ def cause_of(figures: Figures) -> str:
     return "capacity" if is_capped(figures) or _lacks_room(figures) else "unknown"
 
 
-def reason(cause: str, figures: Figures) -> str:
+def reason(cause: str, figures: OomSizes) -> str:
     """The evidence for a cause, as a sentence."""
     request = format_size(figures.requested)
     if cause == "host_oom":
@@ -54,13 +54,13 @@ def reason(cause: str, figures: Figures) -> str:
     return "There are too few figures to tell a full device from fragmentation or another process."
 
 
-def _stranded(figures: Figures) -> int:
+def _stranded(figures: OomSizes) -> int:
     """The unused reserve, if it covers the request and is more than every full device has."""
     unused, limit = figures.unused or 0, figures.allowed or figures.capacity or 0
     return unused if unused >= max(figures.requested or 0, min(0.03 * limit, GIB)) else 0
 
 
-def _foreign(figures: Figures) -> int:
+def _foreign(figures: OomSizes) -> int:
     """What other processes hold, if it is a large share and the request would fit without it."""
     if figures.capacity is None or is_capped(figures) or not _lacks_room(figures):
         return 0
@@ -78,16 +78,16 @@ def _foreign(figures: Figures) -> int:
     return held if fits and held >= share * figures.capacity else 0
 
 
-def _lacks_room(figures: Figures) -> bool:
+def _lacks_room(figures: OomSizes) -> bool:
     return figures.free is None or figures.free < (figures.requested or 0) + DRIVER_SLACK
 
 
-def is_capped(figures: Figures) -> bool:
+def is_capped(figures: OomSizes) -> bool:
     held = figures.reserved or figures.allocated or 0
     return figures.allowed is not None and held + (figures.requested or 0) > figures.allowed
 
 
-def _capacity_reason(figures: Figures) -> str:
+def _capacity_reason(figures: OomSizes) -> str:
     requested, limit = figures.requested or 0, figures.allowed or figures.capacity or 0
     room = f"the {format_size(limit)} " + ("allowed" if figures.allowed else "on the device")
     if requested > limit or figures.allocated is None:

@@ -9,7 +9,7 @@ LONGEST_MESSAGE = 8000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
+class OomSizes:
     """One device at the moment an allocation failed, in bytes. None is unknown."""
 
     backend: str = "cuda"  # cuda (ROCm too), xpu, mps, npu, hpu or cpu
@@ -35,7 +35,7 @@ class Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class Message:
-    figures: Figures
+    figures: OomSizes
     device: str | None = None  # such as "cuda:1", where the message names it
     library: str | None = None  # who failed, if not PyTorch's allocator: cuBLAS, NCCL...
     rocm: bool = False
@@ -107,7 +107,7 @@ _A_PROCESS = re.compile(r"process(\d{1,10})has" + _SIZE)
 _INDEX = re.compile(r"[gn]pu(\d{1,3})(?:;|has)|ondevice(\d{1,3})would")
 
 
-def sizes_of(figures: Figures) -> dict[str, int]:
+def sizes_of(figures: OomSizes) -> dict[str, int]:
     """The known ones, as a recording stores them."""
     return {name: size for name, size in vars(figures).items() if isinstance(size, int)}
 
@@ -119,7 +119,7 @@ def parse_message(text: str) -> Message | None:
         if match := pattern.search(squashed):
             return _read(squashed[match.start() :], backend, library)
     if _BARE_MEMORY_ERROR.match(text):
-        return Message(figures=Figures(backend="cpu"), device="cpu", library="Python")
+        return Message(figures=OomSizes(backend="cpu"), device="cpu", library="Python")
     return None
 
 
@@ -131,7 +131,7 @@ def _read(text: str, backend: str, library: str | None) -> Message:
         text = text[: request.end()] + text[request.end() :].partition("triedtoallocate")[0]
     requested, rounding = _size(request), _rounding(request)
     if backend == "cpu":
-        figures = Figures(backend=backend, requested=requested or None)
+        figures = OomSizes(backend=backend, requested=requested or None)
         return Message(figures=figures, device="cpu", library=library, rounding=rounding)
 
     capacity, allocated = _find(_CAPACITY, text), _find(_ALLOCATED, text)
@@ -142,7 +142,7 @@ def _read(text: str, backend: str, library: str | None) -> Message:
     if allocated is not None and (metal := _find(_OTHER_ALLOCATIONS, text)) is not None:
         process = allocated + metal  # MPS: Metal's own buffers, in this same process
     allowed = _find(_ALLOWED, text)
-    figures = Figures(
+    figures = OomSizes(
         backend=backend,
         requested=requested,
         capacity=capacity,

@@ -2,19 +2,19 @@
 
 from memprof.common.units import format_size
 from memprof.oom.advice import Advice, Remedy
-from memprof.oom.message import Figures
+from memprof.oom.message import OomSizes
 
 _CAUSE_NAMES = {"host_oom": "host RAM", "other_process": "another process"}
 
 
-def ran_out(figures: Figures, device: str | None, when: str, library: str | None) -> str:
+def ran_out(figures: OomSizes, device: str | None, when: str, library: str | None) -> str:
     """Such as `cuda:0 ran out of memory in backward, on a request for 2.00 GiB.`"""
     place = "The host" if figures.backend == "cpu" else device or "The GPU"
     inside = f", inside {library}" if library else ""
     return f"{place} ran out of memory{when}{on_request(figures)}{inside}."
 
 
-def on_request(figures: Figures) -> str:
+def on_request(figures: OomSizes) -> str:
     return (
         "" if figures.requested is None else f", on a request for {format_size(figures.requested)}"
     )
@@ -24,7 +24,7 @@ def cause_row(cause: str, evidence: str) -> tuple[str, str]:
     return "cause", f"{_CAUSE_NAMES.get(cause, cause)}. {evidence}"
 
 
-def memory_text(figures: Figures) -> str:
+def memory_text(figures: OomSizes) -> str:
     named = {
         "in all": figures.capacity,
         "allowed": figures.allowed,

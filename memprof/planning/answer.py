@@ -5,18 +5,20 @@ from typing import Any
 
 from memprof.oom.limits import TIGHT, overhead
 from memprof.planning.replay import Prediction, predict
-from memprof.planning.settings import Request, Settings
+from memprof.planning.settings import PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
 
 
 @dataclass
-class Outcome:
-    request: Request
-    settings: Settings
+class DryRunOutcome:
+    """One dry run's settings and prediction, and the verdict that follows from them."""
+
+    request: PlanRequest
+    settings: TrainConfig
     prediction: Prediction
 
     @classmethod
-    def of(cls, request: Request, settings: Settings, trace: Trace) -> "Outcome":
+    def of(cls, request: PlanRequest, settings: TrainConfig, trace: Trace) -> "DryRunOutcome":
         room, safe = request.room(settings), request.safe_room(settings)
         return cls(request, settings, predict(trace, room, safe))
 
@@ -70,17 +72,21 @@ class Outcome:
 
 @dataclass
 class Option:
+    """A change of settings that was tried, and its outcome."""
+
     change: str  # what to add to the command
     description: str
-    outcome: Outcome
+    outcome: DryRunOutcome
 
     def to_dict(self) -> dict[str, Any]:
         return {"change": self.change, "description": self.description, **self.outcome.figures()}
 
 
 @dataclass
-class Answer:
-    outcome: Outcome
+class PlanResult:
+    """A prediction with its alternatives."""
+
+    outcome: DryRunOutcome
     subject: str  # such as "LlamaForCausalLM, 6.74B parameters"
     options: list[Option] = field(default_factory=list)
     largest_batch: int | None = None

@@ -12,7 +12,7 @@ AMPERE = (8, 0)
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     name: str
     capacity: int
     capability: tuple[int, int] = AMPERE
@@ -76,7 +76,7 @@ _NOISE = re.compile(r"nvidia|tesla|geforce|quadro|generation|sxm\d?|pcie|hbm\d?e
 _MEMORY = re.compile(r"[\s_-](\d{1,3})\s*(?:gi?b?)?[\s_-]*$")
 
 
-def find_card(text: str | int) -> Card:
+def find_card(text: str | int) -> GpuSpec:
     """A name as people or nvidia-smi write it, or a size."""
     if isinstance(text, int) and not isinstance(text, bool):
         text = f"{text}B"
@@ -100,16 +100,16 @@ def find_card(text: str | int) -> Card:
         choices = " or ".join(f"{name}-{size}GB" for size in sizes)
         raise InputError(f"say which {name}: {choices}; for any other card, give its memory")
     label = f"{name}-{memory}GB" if len(sizes) > 1 else name
-    return Card(label, round(sizes[memory] * GIB), capability)
+    return GpuSpec(label, round(sizes[memory] * GIB), capability)
 
 
-def _card_of_size(text: str) -> Card:
+def _card_of_size(text: str) -> GpuSpec:
     size = parse_size(text)
     if size <= TYPICAL_CONTEXT:
         raise InputError(
             f"a GPU of {format_size(size)} cannot hold the CUDA context: give a size such as 24GB"
         )
-    return Card(f"GPU of {format_size(size)}", size, named=False)
+    return GpuSpec(f"GPU of {format_size(size)}", size, named=False)
 
 
 def _key(name: str) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from memprof.planning.cards import Card
-from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, Settings
+from memprof.planning.cards import GpuSpec
+from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, TrainConfig
 
 LORA_RANK = 16
 
@@ -12,17 +12,17 @@ LORA_RANK = 16
 @dataclass(frozen=True)
 class Change:
     name: str
-    apply: Callable[[Settings], Settings]
+    apply: Callable[[TrainConfig], TrainConfig]
 
 
-def with_batch(settings: Settings, size: int) -> Settings:
+def with_batch(settings: TrainConfig, size: int) -> TrainConfig:
     """Accumulation makes up the batch, except under FSDP, where it keeps gradients unsharded."""
     samples = settings.batch_size * settings.grad_accum
     accumulation = settings.grad_accum if settings.strategy == "fsdp" else -(-samples // size)
     return replace(settings, batch_size=size, grad_accum=accumulation)
 
 
-def sharded(settings: Settings, gpus: int) -> Settings:
+def sharded(settings: TrainConfig, gpus: int) -> TrainConfig:
     """Fully sharded, by the engine that is in use."""
     if settings.quantize:
         return replace(settings, gpus=gpus, strategy=settings.strategy or "ddp")
@@ -31,20 +31,20 @@ def sharded(settings: Settings, gpus: int) -> Settings:
     return replace(settings, gpus=gpus, strategy="zero3" if settings.zero_stage else "fsdp")
 
 
-def gentle_changes(card: Card, has_sdpa: bool) -> list[Change]:
-    """They leave what is learnt as it is, but for rounding."""
+def gentle_changes(card: GpuSpec, has_sdpa: bool) -> list[Change]:
+    """These changes do not alter what the model learns, apart from rounding."""
     half = "bf16" if card.has_bf16 else "fp16"
 
-    def attention(s: Settings) -> Settings:
+    def attention(s: TrainConfig) -> TrainConfig:
         return replace(s, attention="sdpa") if s.attention == "eager" and has_sdpa else s
 
-    def mixed(s: Settings) -> Settings:
+    def mixed(s: TrainConfig) -> TrainConfig:
         return replace(s, precision=f"{half}-mixed") if s.precision == "fp32" else s
 
-    def fused(s: Settings) -> Settings:
+    def fused(s: TrainConfig) -> TrainConfig:
         return replace(s, optimizer="adamw_torch_fused") if s.optimizer == "adamw_torch" else s
 
-    def evaluation(s: Settings) -> Settings:
+    def evaluation(s: TrainConfig) -> TrainConfig:
         return replace(s, eval_batch_size=min(s.eval_batch_size, 1))
 
     return [
@@ -57,10 +57,10 @@ def gentle_changes(card: Card, has_sdpa: bool) -> list[Change]:
     ]
 
 
-def deep_changes(card: Card) -> list[Change]:
+def deep_changes(card: GpuSpec) -> list[Change]:
     """They change the arithmetic, what is trained, or the engine."""
 
-    def halved(s: Settings) -> Settings:
+    def halved(s: TrainConfig) -> TrainConfig:
         """Full training in pure fp16 diverges, and DeepSpeed's weights are 16-bit already."""
         if s.precision.endswith("true") or s.zero_stage is not None:
             return s
@@ -68,28 +68,28 @@ def deep_changes(card: Card) -> list[Change]:
             return replace(s, precision="bf16-true" if card.has_bf16 else "fp16-true")
         return s
 
-    def eight_bit(s: Settings) -> Settings:
+    def eight_bit(s: TrainConfig) -> TrainConfig:
         is_adam = s.optimizer in ("adamw_torch", "adamw_torch_fused")
         usable = is_adam and not (s.offload or s.deepspeed)
         return replace(s, optimizer="adamw_8bit") if usable else s
 
-    def both(s: Settings) -> Settings:
+    def both(s: TrainConfig) -> TrainConfig:
         return eight_bit(halved(s)) if halved(s) != s != eight_bit(s) else s
 
-    def lora(s: Settings) -> Settings:
+    def lora(s: TrainConfig) -> TrainConfig:
         return s if s.lora else halved(replace(s, lora=LORA_RANK))
 
-    def qlora(s: Settings) -> Settings:
+    def qlora(s: TrainConfig) -> TrainConfig:
         if s.quantize or s.deepspeed:
             return s
         if s.is_sharded:
             s = replace(s, strategy="ddp", offload=False)
         return halved(replace(s, lora=s.lora or LORA_RANK, quantize="4bit"))
 
-    def shard(s: Settings) -> Settings:
+    def shard(s: TrainConfig) -> TrainConfig:
         return sharded(s, s.gpus) if s.gpus > 1 else s
 
-    def offload(s: Settings) -> Settings:
+    def offload(s: TrainConfig) -> TrainConfig:
         if (
             s.offload
             or s.quantize

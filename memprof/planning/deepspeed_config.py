@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from memprof.common.errors import InputError
 
 if TYPE_CHECKING:
-    from memprof.planning.settings import Settings
+    pass
 
 Config = dict[str, Any]
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -72,7 +72,7 @@ def settings_in(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def for_dry_run(user: Config | None, settings: "Settings", width: int) -> Config:
+def for_dry_run(user: Config | None, settings: "TrainConfig", width: int) -> Config:
     """Only what bears on memory is kept: no monitors, profilers or files."""
     stage, user = settings.zero_stage, user or {}
     automatic = {"reduce_bucket_size": width * width}

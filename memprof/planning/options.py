@@ -9,15 +9,15 @@ from typing import Any
 from memprof.common.errors import InputError
 from memprof.common.units import parse_size
 from memprof.planning import deepspeed_config
-from memprof.planning.cards import Card, find_card
+from memprof.planning.cards import GpuSpec, find_card
 from memprof.planning.settings import (
     ATTENTIONS,
     BITSANDBYTES_OPTIMIZERS,
     OPTIMIZERS,
     PRECISIONS,
     STRATEGIES,
-    Request,
-    Settings,
+    PlanRequest,
+    TrainConfig,
     flag,
 )
 
@@ -53,7 +53,7 @@ def read_request(
     host_memory: Any,
     trust_remote_code: bool,
     options: dict[str, Any],
-) -> Request:
+) -> PlanRequest:
     if (model is None) == (not script):
         raise InputError("give either a model or --script FILE, as in `memprof plan gpt2 --gpu T4`")
     if gpu is None:
@@ -64,7 +64,7 @@ def read_request(
         for name, value in options.items()
         if value is not None and value is not False
     }
-    request = Request(find_card(gpu), script=script, trust_remote_code=trust_remote_code)
+    request = PlanRequest(find_card(gpu), script=script, trust_remote_code=trust_remote_code)
     if host_memory is not None:
         is_bytes = isinstance(host_memory, int)
         request.host_memory = host_memory if is_bytes else parse_size(str(host_memory))
@@ -83,13 +83,13 @@ def read_request(
     request.given = frozenset(given)
     if given.get("gpus", 1) > 1 and not script:
         given.setdefault("strategy", "ddp")
-    request.settings = Settings(**given)
+    request.settings = TrainConfig(**given)
     if not script and (problem := objection(request.settings, request.card)):
         raise InputError(problem)
     return request
 
 
-def objection(settings: Settings, card: Card) -> str | None:
+def objection(settings: TrainConfig, card: GpuSpec) -> str | None:
     """Why these settings cannot be planned, if so."""
     s, uses_bnb = settings, settings.optimizer in BITSANDBYTES_OPTIMIZERS
     if s.precision.startswith("bf16") and not card.has_bf16:
@@ -116,7 +116,7 @@ def objection(settings: Settings, card: Card) -> str | None:
     return None
 
 
-def packages_needed(settings: Settings) -> dict[str, str]:
+def packages_needed(settings: TrainConfig) -> dict[str, str]:
     reasons = {"transformers": "planning a model by name"}
     if settings.lora:
         reasons["peft"] = "--lora"

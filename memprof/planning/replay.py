@@ -13,7 +13,7 @@ TENSORS_LISTED = 6
 
 
 @dataclass
-class Tensors:
+class PeakTensors:
     """Like tensors, made at one place, that are alive at the peak."""
 
     bytes: int  # of each
@@ -33,7 +33,7 @@ class Prediction:
     failing_phase: str | None
     failing_request: int | None
     composition: Composition
-    largest: list[Tensors]
+    largest: list[PeakTensors]
     host: dict[str, int]  # the node's peak in each phase
     host_at_load: int
     assumptions: list[str]
@@ -98,16 +98,16 @@ def _predict(trace: Trace, room: int, expandable: bool) -> Prediction:
     )
 
 
-def _stretches(trace: Trace) -> Iterator[tuple[str, range]]:
-    ends = [stretch.start for stretch in trace.stretches[1:]] + [len(trace.events)]
-    for stretch, end in zip(trace.stretches, ends, strict=True):
-        yield stretch.phase, range(stretch.start, end)
+def _spans(trace: Trace) -> Iterator[tuple[str, range]]:
+    ends = [span.start for span in trace.spans[1:]] + [len(trace.events)]
+    for span, end in zip(trace.spans, ends, strict=True):
+        yield span.phase, range(span.start, end)
 
 
 def _replay(trace: Trace, allocator: CachingAllocator) -> _Replay:
     result, highest = _Replay(), 0
     blocks: dict[Allocation, Block] = {}
-    for phase, span in _stretches(trace):
+    for phase, span in _spans(trace):
         allocator.reset_peaks()
         for at in span:
             event = trace.events[at]
@@ -142,13 +142,13 @@ def _alive_after(trace: Trace, last: int) -> list[Allocation]:
     return [event for event, times in seen.items() if times == 1]
 
 
-def _largest(alive: list[Allocation]) -> list[Tensors]:
-    groups: dict[tuple[object, ...], Tensors] = {}
+def _largest(alive: list[Allocation]) -> list[PeakTensors]:
+    groups: dict[tuple[object, ...], PeakTensors] = {}
     for a in alive:
-        # Where a weight's twin was made says nothing, so those are grouped by shape alone.
+        # Gradients and optimizer state all come from one line, so group those by shape alone.
         made = (a.operator, a.site) if a.role in ("activations", "other") else ("", "")
         key = (a.size, a.shape, a.dtype, a.role, made)
-        groups.setdefault(key, Tensors(a.size, 0, a.shape, a.dtype, a.role, *made)).count += 1
+        groups.setdefault(key, PeakTensors(a.size, 0, a.shape, a.dtype, a.role, *made)).count += 1
     ranked = sorted(groups.values(), key=lambda group: (-group.bytes, -group.count))
     return ranked[:TENSORS_LISTED]
 
@@ -161,7 +161,7 @@ def _host_peaks(trace: Trace) -> dict[str, int]:
     peaks: dict[str, int] = {}
     level = 0
     alive: set[Allocation] = set()
-    for phase, span in _stretches(trace):
+    for phase, span in _spans(trace):
         peaks[phase] = max(peaks.get(phase, 0), level)
         for event in trace.events[span.start : span.stop]:
             if event is None or event.on_gpu:

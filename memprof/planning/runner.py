@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from memprof.common.errors import InputError
-from memprof.planning.answer import Answer
-from memprof.planning.settings import Request
+from memprof.planning.answer import PlanResult
+from memprof.planning.settings import PlanRequest
 
 # The worker must find the modules that the caller would, and not those of its directory.
 _START = (
@@ -31,10 +31,10 @@ _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_AD
 
 
 def solve(
-    request: Request,
+    request: PlanRequest,
     on_progress: Callable[[str], object],
-    on_verdict: Callable[[Answer], object] = lambda answer: None,
-) -> Answer:
+    on_verdict: Callable[[PlanResult], object] = lambda answer: None,
+) -> PlanResult:
     """A script's own output goes to standard error. A model's is only noise."""
     if not hasattr(os, "fork"):
         raise InputError("planning needs Linux or macOS: on Windows, run it under WSL")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from memprof.oom.advice import expandable_segments_setting
-from memprof.planning.answer import Answer, Option, Outcome
+from memprof.planning.answer import DryRunOutcome, Option, PlanResult
 from memprof.planning.changes import Change, deep_changes, gentle_changes, sharded, with_batch
-from memprof.planning.settings import Settings
+from memprof.planning.settings import TrainConfig
 
 BATCHES = range(1, 4097)
 GPU_COUNTS = (64, 32, 16, 8, 7, 6, 5, 4, 3, 2, 1)
@@ -15,11 +15,13 @@ AIM = 0.95  # of the room: allocated bytes never quite fill it
 GUESSES = 3  # by a straight line, before bisection takes over
 
 # Gives an outcome for each of the settings, or the reason why there is none.
-DryRuns = Callable[[Sequence[Settings]], list[Outcome | str]]
+DryRuns = Callable[[Sequence[TrainConfig]], list[DryRunOutcome | str]]
 
 
 class Search:
-    def __init__(self, answer: Answer, dry_runs: DryRuns, has_sdpa: bool) -> None:
+    """Tries changes, the least invasive first, and adds those that help to the result."""
+
+    def __init__(self, answer: PlanResult, dry_runs: DryRuns, has_sdpa: bool) -> None:
         self._answer = answer
         self._dry_runs = dry_runs
         self._base = answer.outcome
@@ -74,8 +76,8 @@ class Search:
         phases = self._base.prediction.phases
         return (phases["eval"].peak_reserved or 0) > (phases["backward"].peak_reserved or 0)
 
-    def _smaller_eval_batch(self) -> Settings:
-        """Halved until it is enough, or 1."""
+    def _smaller_eval_batch(self) -> TrainConfig:
+        """Halves the batch until the run fits, or it is 1."""
         settings = replace(self._settings, eval_batch_size=1)
         if self._is_enough(self._outcome(settings)):
             size = self._settings.eval_batch_size
@@ -87,7 +89,7 @@ class Search:
     # Combinations
 
     def _combine(self, combinations: list[list[Change]]) -> bool:
-        """Offers those that are enough, the first without its needless parts; else the best."""
+        """Offers the combinations that fit, trimming the first; if none fits, the nearest."""
         combinations = [self._without_idle(changes) for changes in combinations]
         outcomes = self._outcomes([self._after(changes) for changes in combinations])
         tried = [(c, o) for c, o in zip(combinations, outcomes, strict=True) if o is not None]
@@ -112,7 +114,7 @@ class Search:
                 changes = rest
         return changes
 
-    def _after(self, changes: Sequence[Change]) -> Settings:
+    def _after(self, changes: Sequence[Change]) -> TrainConfig:
         settings = self._settings
         # The engine comes first, since it decides what a smaller batch does.
         for change in sorted(changes, key=lambda change: change in self._gentle):
@@ -122,10 +124,10 @@ class Search:
     # Limits
 
     def _largest_batch(self) -> int | None:
-        def at(size: int) -> Settings:
+        def at(size: int) -> TrainConfig:
             return replace(self._settings, batch_size=size, eval_batch_size=0)
 
-        def training_peak(outcome: Outcome) -> int:
+        def training_peak(outcome: DryRunOutcome) -> int:
             phases = outcome.prediction.phases
             return max(phases[name].peak_allocated or 0 for name in ("forward", "backward"))
 
@@ -148,7 +150,7 @@ class Search:
         # If the user's own settings fit no number of GPUs, the gentle changes may.
         for changes in [[], helpful][: 1 + bool(helpful)]:
 
-            def at(gpus: int, changes: list[Change] = changes) -> Settings:
+            def at(gpus: int, changes: list[Change] = changes) -> TrainConfig:
                 keep = gpus == 1 and not s.is_sharded or self._base.fits_gpu and gpus <= s.gpus
                 settings = replace(s, gpus=gpus) if keep else sharded(s, gpus)
                 for change in changes:
@@ -174,9 +176,9 @@ class Search:
     def _last_that_fits(
         self,
         values: Sequence[int],
-        at: Callable[[int], Settings],
+        at: Callable[[int], TrainConfig],
         scale: Callable[[int], float],
-        measure: Callable[[Outcome], int],
+        measure: Callable[[DryRunOutcome], int],
         start: list[int],
     ) -> int | None:
         """Memory rises along `values`, and `measure` is about linear in `scale(value)`."""
@@ -209,11 +211,11 @@ class Search:
     def _changes(self, change: Change) -> bool:
         return change.apply(self._settings) != self._settings
 
-    def _is_enough(self, outcome: Outcome | None) -> bool:
+    def _is_enough(self, outcome: DryRunOutcome | None) -> bool:
         """A plan that is tight is helped only by one that is not."""
         return outcome is not None and outcome.fits and outcome.verdict != self._base.verdict
 
-    def _offer(self, named: dict[str, Settings]) -> list[bool | None]:
+    def _offer(self, named: dict[str, TrainConfig]) -> list[bool | None]:
         """For each, whether it is enough; None if it cannot be tried."""
         enough: list[bool | None] = []
         for name, outcome in zip(named, self._dry_runs(list(named.values())), strict=True):
@@ -229,14 +231,14 @@ class Search:
             enough.append(self._is_enough(outcome))
         return enough
 
-    def _outcomes(self, settings: Sequence[Settings]) -> list[Outcome | None]:
+    def _outcomes(self, settings: Sequence[TrainConfig]) -> list[DryRunOutcome | None]:
         return [None if isinstance(found, str) else found for found in self._dry_runs(settings)]
 
-    def _outcome(self, settings: Settings) -> Outcome | None:
+    def _outcome(self, settings: TrainConfig) -> DryRunOutcome | None:
         return self._outcomes([settings])[0]
 
 
-def add_allocator_option(answer: Answer) -> None:
+def add_allocator_option(answer: PlanResult) -> None:
     """Where the tensors would fit but the allocator's gaps do not."""
     base = answer.outcome
     if prediction := base.prediction.with_expandable_segments:
@@ -246,7 +248,7 @@ def add_allocator_option(answer: Answer) -> None:
             answer.options.append(Option(change, "less fragmentation", outcome))
 
 
-def _peak(outcome: Outcome) -> int:
+def _peak(outcome: DryRunOutcome) -> int:
     return outcome.prediction.peak_allocated
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from memprof.oom import limits
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 STRATEGIES = ("ddp", "fsdp", "zero1", "zero2", "zero3")
@@ -23,7 +23,7 @@ GPUS_ON_A_NODE = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainConfig:
     """Defaults are Trainer's. Those that depend on the model or on a version start as None."""
 
     gpus: int = 1
@@ -50,7 +50,7 @@ class Settings:
     def is_sharded(self) -> bool:
         return self.strategy not in (None, "ddp")
 
-    def flags_since(self, before: "Settings") -> str:
+    def flags_since(self, before: "TrainConfig") -> str:
         """The command-line options that turn `before` into these."""
         words = []
         for name, value in vars(self).items():
@@ -60,27 +60,29 @@ class Settings:
 
 
 @dataclass
-class Request:
-    card: Card
+class PlanRequest:
+    """Everything that the worker process needs to make one plan."""
+
+    card: GpuSpec
     model: str | None = None
     script: list[str] = field(default_factory=list)  # the file, then its arguments
-    settings: Settings = Settings()
+    settings: TrainConfig = TrainConfig()
     given: frozenset[str] = frozenset()
     host_memory: int | None = None
     trust_remote_code: bool = False
     deepspeed: dict[str, Any] | None = None
     as_cuda: bool = True  # off, the CPU's operators are chosen, so that a real run can check a plan
 
-    def room(self, settings: Settings) -> int:
+    def room(self, settings: TrainConfig) -> int:
         """What PyTorch's allocator may take of one card."""
         return self.card.capacity - limits.overhead(settings.gpus)
 
-    def safe_room(self, settings: Settings) -> int:
+    def safe_room(self, settings: TrainConfig) -> int:
         """A run that needs more than this is tight."""
         return limits.safe_room(self.card.capacity, settings.gpus)
 
 
-SETTING_NAMES = tuple(item.name for item in fields(Settings))
+SETTING_NAMES = tuple(item.name for item in fields(TrainConfig))
 
 
 def flag(name: str) -> str:

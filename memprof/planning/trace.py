@@ -17,8 +17,8 @@ class Allocation:
 
 
 @dataclass
-class Stretch:
-    """A phase lasts from its event until the next stretch. Its name may be corrected later."""
+class PhaseSpan:
+    """A phase lasts from its event until the next span. Its name may be corrected later."""
 
     start: int
     phase: str
@@ -28,7 +28,7 @@ class Stretch:
 class Trace:
     # An allocation's first appearance makes it, and its second releases it.
     events: list[Allocation | None] = field(default_factory=list)
-    stretches: list[Stretch] = field(default_factory=lambda: [Stretch(0, "setup")])
+    spans: list[PhaseSpan] = field(default_factory=lambda: [PhaseSpan(0, "setup")])
     assumptions: list[str] = field(default_factory=list)
     expandable: bool = False
     ranks_on_node: int = 1

@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 
 from memprof.common.errors import InputError
 from memprof.common.own_files import is_own
-from memprof.planning.answer import Answer, Outcome
+from memprof.planning.answer import DryRunOutcome, PlanResult
 from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
 from memprof.planning.search import Search, add_allocator_option
-from memprof.planning.settings import Request, Settings
+from memprof.planning.settings import PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
 
 AT_ONCE = 2
@@ -69,11 +69,11 @@ def explain_failure(error: BaseException) -> str:
     )
 
 
-def plan_script(request: Request, send: Send) -> NoReturn:
+def plan_script(request: PlanRequest, send: Send) -> NoReturn:
     from memprof.planning.dry.script.run import dry_run
 
     def deliver(trace: Trace, subject: str) -> NoReturn:
-        answer = Answer(Outcome.of(request, request.settings, trace), subject)
+        answer = PlanResult(DryRunOutcome.of(request, request.settings, trace), subject)
         send("verdict", answer)
         add_allocator_option(answer)
         if answer.outcome.verdict != "fits":
@@ -87,20 +87,20 @@ def plan_script(request: Request, send: Send) -> NoReturn:
     dry_run(request, deliver)
 
 
-def plan_model(request: Request, send: Send) -> Answer:
+def plan_model(request: PlanRequest, send: Send) -> PlanResult:
     send("progress", "reading the model's config")
     gc.disable()  # until the libraries are in: collections would take a quarter of that time
-    from memprof.planning.dry.model.build import Model
+    from memprof.planning.dry.model.build import ConfigModel
     from memprof.planning.dry.model.training import dry_run
 
-    model = Model(request)
+    model = ConfigModel(request)
     settings = model.with_defaults(request.settings)
     dry_runs = Forks(request, settings, lambda each: dry_run(request, model, each), send)
     dry_runs.at_once = AT_ONCE if model.parameters < ALONE_FROM else 1
     (outcome,) = dry_runs([settings])
     if isinstance(outcome, str):
         raise InputError(outcome)
-    answer = Answer(outcome, model.subject)
+    answer = PlanResult(outcome, model.subject)
     send("verdict", answer)
     Search(answer, dry_runs, model.has_sdpa).run()
     return answer
@@ -110,16 +110,20 @@ class Forks:
     """Engines keep global state, so each dry run gets a fresh copy of this process."""
 
     def __init__(
-        self, request: Request, base: Settings, dry_run: Callable[[Settings], Trace], send: Send
+        self,
+        request: PlanRequest,
+        base: TrainConfig,
+        dry_run: Callable[[TrainConfig], Trace],
+        send: Send,
     ) -> None:
         self._request, self._base, self._dry_run, self._send = request, base, dry_run, send
-        self._known: dict[Settings, Outcome | str] = {}
+        self._known: dict[TrainConfig, DryRunOutcome | str] = {}
         self.at_once = 1
         self._context = multiprocessing.get_context("fork")
 
-    def __call__(self, wanted: Sequence[Settings]) -> list[Outcome | str]:
+    def __call__(self, wanted: Sequence[TrainConfig]) -> list[DryRunOutcome | str]:
         waiting = [settings for settings in dict.fromkeys(wanted) if settings not in self._known]
-        running: dict[Any, tuple[Settings, Any]] = {}
+        running: dict[Any, tuple[TrainConfig, Any]] = {}
         while waiting or running:
             while waiting and len(running) < self.at_once:
                 settings = waiting.pop(0)
@@ -137,15 +141,15 @@ class Forks:
                 self._collect(ready, *running.pop(ready))
         return [self._known[settings] for settings in wanted]
 
-    def _collect(self, receiver: Any, settings: Settings, process: Any) -> None:
+    def _collect(self, receiver: Any, settings: TrainConfig, process: Any) -> None:
         with receiver, contextlib.suppress(EOFError):
             self._known[settings] = receiver.recv()
         process.join()
         self._known.setdefault(settings, f"the dry run {how_it_ended(process.exitcode)}")
 
-    def _child(self, settings: Settings, sender: Any) -> None:
+    def _child(self, settings: TrainConfig, sender: Any) -> None:
         try:
-            sender.send(Outcome.of(self._request, settings, self._dry_run(settings)))
+            sender.send(DryRunOutcome.of(self._request, settings, self._dry_run(settings)))
         except InputError as error:
             sender.send(str(error))
         except Exception as error:
@@ -154,7 +158,7 @@ class Forks:
             os._exit(0)
 
 
-def _import_for(settings: Settings) -> str | None:
+def _import_for(settings: TrainConfig) -> str | None:
     """Before the fork, so that it is paid for once. Returns what went wrong."""
     names = list(packages_needed(settings))
     names += ["torch.distributed.fsdp", "torch.distributed.tensor"] * (settings.strategy == "fsdp")

@@ -8,7 +8,7 @@ import types
 import typing
 from typing import Any, TypeVar
 
-from memprof.recording.schema import EVENTS, SLOT_BYTES, Event, Header, Slot
+from memprof.recording.schema import EVENTS, HEARTBEAT_BYTES, Event, Header, Heartbeat
 
 T = TypeVar("T")
 
@@ -28,19 +28,19 @@ def encode_header(header: Header) -> bytes:
     return _line(vars(header))
 
 
-def encode_slot_start(step: int, phase: str) -> bytes:
+def encode_heartbeat_start(step: int, phase: str) -> bytes:
     """The part that changes at every phase boundary. Its width is fixed, so it is written alone."""
     return b'{"type":"now","step":%-16d,"phase":%-64s' % (step, _short_string(phase))
 
 
-def encode_slot(slot: Slot) -> bytes:
+def encode_heartbeat(heartbeat: Heartbeat) -> bytes:
     """A line of exactly SLOT_BYTES."""
-    text = f',"time":{slot.time:.3f}'
+    text = f',"time":{heartbeat.time:.3f}'
     for key in ("rss", "host_used", "allocated", "reserved"):
-        if (value := getattr(slot, key)) is not None:
+        if (value := getattr(heartbeat, key)) is not None:
             text += f',"{key}":{value}'
-    line = encode_slot_start(slot.step, slot.phase) + text.encode() + b"}"
-    return line.ljust(SLOT_BYTES - 1) + b"\n"
+    line = encode_heartbeat_start(heartbeat.step, heartbeat.phase) + text.encode() + b"}"
+    return line.ljust(HEARTBEAT_BYTES - 1) + b"\n"
 
 
 def decode(cls: type[T], data: Any) -> T:

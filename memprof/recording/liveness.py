@@ -6,18 +6,18 @@ from typing import cast
 
 import psutil
 
-from memprof.recording.schema import End, Header, Slot, Status
+from memprof.recording.schema import End, Header, Heartbeat, Status
 
 STALE_SECONDS = 120.0  # generous: clocks differ, and network filesystems cache
 
 
-def status_of(header: Header, slot: Slot | None, end: End | None) -> Status:
+def status_of(header: Header, heartbeat: Heartbeat | None, end: End | None) -> Status:
     if end is not None:
         known = end.status in ("finished", "oom", "error", "killed")
         return cast(Status, end.status if known else "error")
     if header.host == socket.gethostname():
         return "running" if _is_alive(header) else "killed"
-    last_seen = slot.time if slot else header.started
+    last_seen = heartbeat.time if heartbeat else header.started
     return "running" if time.time() - last_seen < STALE_SECONDS else "killed"
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from memprof.recording.schema import UNKNOWN, Device, End, Event, Header, Slot, Status
+from memprof.recording.schema import UNKNOWN, Device, End, Event, Header, Heartbeat, Status
 
 E = TypeVar("E", bound=Event)
 Ints = NDArray[np.int64]
@@ -70,6 +70,8 @@ class DeviceSeries:
 
 @dataclass
 class Recording:
+    """One process's rows as columns, and its events."""
+
     path: Path | None
     header: Header
     status: Status
@@ -77,7 +79,7 @@ class Recording:
     devices: list[DeviceSeries]
     events: list[Event] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
-    slot: Slot | None = None
+    heartbeat: Heartbeat | None = None
     end: End | None = None
     damaged_lines: int = 0
     host_tensors: DeviceSeries | None = None  # on the CPU, in a run on an accelerator

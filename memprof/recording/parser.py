@@ -37,7 +37,7 @@ class _Columns:
                 self.steps.extend((step, time_ms, 0, 0, rss, 0, 0, 0))
 
     def demote_steps(self) -> None:
-        """Book everything as having come before the first step.
+        """Count everything as having come before the first step.
 
         Passes with no backward were evaluation, unless there was only one, as from a teacher.
         """
@@ -71,9 +71,11 @@ def _sane(column: Ints) -> Ints:
 
 
 class Parser:
+    """Builds a Recording from its lines."""
+
     def __init__(self, header: schema.Header, path: Path | None = None) -> None:
         self.header = header
-        self.slot: schema.Slot | None = None
+        self.heartbeat: schema.Heartbeat | None = None
         self._path = path
         self._steps = 0
         self._columns: dict[int, _Columns] = {}
@@ -90,7 +92,7 @@ class Parser:
             if type(record) is list:
                 self._add_row(record)
             elif record["type"] == "now":
-                self.slot = decode(schema.Slot, record)
+                self.heartbeat = decode(schema.Heartbeat, record)
             elif record["type"] in schema.EVENTS:
                 self._add_event(decode(schema.EVENTS[record["type"]], record))
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
@@ -104,23 +106,23 @@ class Parser:
         return Recording(
             path=self._path,
             header=self.header,
-            status=status_of(self.header, self.slot, self._end),
+            status=status_of(self.header, self.heartbeat, self._end),
             steps=self._steps,
             devices=[one for one in series if not one.device.is_host],
             events=list(self._events),
             settings=dict(self._settings),
-            slot=self._current_slot(),
+            heartbeat=self._current_heartbeat(),
             end=self._end,
             damaged_lines=self._damaged,
             host_tensors=next((one for one in series if one.device.is_host), None),
         )
 
-    def _current_slot(self) -> schema.Slot | None:
-        """Short steps do not write `other` to the slot, but a later step's row implies it."""
+    def _current_heartbeat(self) -> schema.Heartbeat | None:
+        """Short steps do not write `other` to the heartbeat, but a later step's row implies it."""
         steps = [c.steps[-_STEP_WIDTH] for c in self._columns.values() if c.steps]
-        if self.slot is None or not steps or steps[0] != self.slot.step + 1:
-            return self.slot
-        return dataclasses.replace(self.slot, step=steps[0], phase="other")
+        if self.heartbeat is None or not steps or steps[0] != self.heartbeat.step + 1:
+            return self.heartbeat
+        return dataclasses.replace(self.heartbeat, step=steps[0], phase="other")
 
     def _add_row(self, record: list[int]) -> None:
         row = array("q", record)
@@ -148,7 +150,7 @@ class Parser:
             self._columns.setdefault(event.index, _Columns(event)).device = event
         elif isinstance(event, schema.PhaseName):
             self._phase_names.setdefault(event.index, event.name)
-        elif isinstance(event, schema.Settings):
+        elif isinstance(event, schema.SettingsEvent):
             self._settings.update(event.values)
         elif isinstance(event, schema.Identity):
             self.header = dataclasses.replace(
@@ -163,7 +165,7 @@ class Parser:
         for columns in self._columns.values():
             columns.demote_steps()
         self._steps = 0
-        about_steps = (schema.Look, schema.Batch, schema.Modules, schema.Composition)
+        about_steps = (schema.ScanEvent, schema.Batch, schema.Modules, schema.Composition)
         self._events = [
             dataclasses.replace(event, row=0, step=0)
             for event in self._events

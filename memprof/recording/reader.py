@@ -20,7 +20,7 @@ class Reader:
         self.path = path
         with self._open() as file:
             self._parser = Parser(_read_header(file, path), path)
-            self._slot_offset = self._offset = file.tell()
+            self._heartbeat_offset = self._offset = file.tell()
 
     @property
     def header(self) -> Header:
@@ -28,8 +28,8 @@ class Reader:
 
     def read(self) -> Recording:
         with self._open() as file:
-            if self._offset > self._slot_offset:
-                file.seek(self._slot_offset)
+            if self._offset > self._heartbeat_offset:
+                file.seek(self._heartbeat_offset)
                 self._parser.feed(file.readline(LONGEST_LINE))
             file.seek(self._offset)
             while (line := file.readline(LONGEST_LINE)).endswith(b"\n"):

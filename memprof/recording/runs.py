@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # it imports NumPy, and a profiled program imports this file 
 
 DEFAULT_FOLDER = "memprof-runs"
 START_SLACK_SECONDS = 300.0  # a rank can die before a slower node has started
-_OPENING_BYTES = 2**19  # holds the header, the slot and all of set-up
+_OPENING_BYTES = 2**19  # holds the header, the heartbeat and all of set-up
 _DAMAGE = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
@@ -85,11 +85,11 @@ def _open(path: Path) -> _Candidate:
     reader = Reader(path)
     with path.open("rb") as file:
         file.readline()
-        slot, _, opening = file.read(_OPENING_BYTES).partition(b"\n")
+        heartbeat, _, opening = file.read(_OPENING_BYTES).partition(b"\n")
     header, last_seen = reader.header, reader.header.started
-    # From the slot, since copying a file changes its modification time.
+    # From the heartbeat, since copying a file changes its modification time.
     with contextlib.suppress(*_DAMAGE):
-        last_seen = float(json.loads(slot)["time"])
+        last_seen = float(json.loads(heartbeat)["time"])
     if (at := opening.find(b'{"type":"identity"')) >= 0:
         with contextlib.suppress(*_DAMAGE):
             known = decode(Identity, json.loads(opening[at:].partition(b"\n")[0]))

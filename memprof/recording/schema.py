@@ -1,6 +1,6 @@
 """What a recording holds.
 
-A recording is JSON lines: a header, one fixed-width slot that is overwritten, then rows (arrays
+A recording is JSON lines: a header, a heartbeat that is overwritten, then rows (arrays
 of integers) and events (objects). A field added here needs a default, so that older recordings
 still open; readers skip fields and events that they do not know.
 """
@@ -11,7 +11,7 @@ from typing import Any, Literal
 FORMAT = 1
 SUFFIX = ".memprof"
 MAGIC = b'{"memprof":'
-SLOT_BYTES = 256
+HEARTBEAT_BYTES = 256
 UNKNOWN = -1  # in rows; events use null
 
 PHASES = (
@@ -26,7 +26,7 @@ PHASES = (
     "other",
 )
 TRAINING_PHASES = ("forward", "backward", "optimizer_init", "optimizer_step")
-BETWEEN_STEPS = ("setup", "log", "eval", "save")  # booked under the step that they follow
+BETWEEN_STEPS = ("setup", "log", "eval", "save")  # recorded under the step that they follow
 ROLES = ("parameters", "gradients", "optimizer_state", "activations", "other")
 
 # A row is [kind, device, step], then STEP_COLUMNS if the kind is ROW_STEP, then any number of
@@ -55,8 +55,8 @@ class Header:
 
 
 @dataclass
-class Slot:
-    """Where the process was when it last wrote: all that a killed run leaves of its last step."""
+class Heartbeat:
+    """The one line that is overwritten. It is all that a killed run leaves of its last step."""
 
     time: float
     step: int
@@ -113,7 +113,7 @@ class Identity(Event):
 
 
 @dataclass
-class Settings(Event):
+class SettingsEvent(Event):
     values: dict[str, Any]
 
 
@@ -216,7 +216,7 @@ class Holder:
     bytes: int
     tensors: int
     nodes: int = 0  # autograd nodes
-    was: list[int] | None = None  # [bytes, tensors, nodes] at the look before it was first listed
+    was: list[int] | None = None  # [bytes, tensors, nodes] at the scan before it was first listed
     traits: list[str] = field(default_factory=list)
     fill: float | None = None  # share of its bound that a bounded container has used
     sites: list[Site] = field(default_factory=list)
@@ -224,8 +224,8 @@ class Holder:
 
 
 @dataclass
-class Look(Event):
-    """A census at the end of a step. It lists the holders that have changed since the first."""
+class ScanEvent(Event):
+    """A heap scan at the end of a step. It lists the holders that have changed since the first."""
 
     device: int
     holders: list[Holder]
@@ -248,7 +248,7 @@ class Evaluation(Event):
     end_allocated: int
     peak_allocated: int | None = None
     batch_peak: int | None = None  # highest rise within one batch's pass
-    piled: int = 0  # growth from the first batch's start to the last one's
+    piled: int = 0  # kept outputs: growth from the first batch's start to the last one's
     start_reserved: int | None = None
     end_reserved: int | None = None
     gradients_on: bool = False
@@ -307,7 +307,7 @@ EVENTS: dict[str, type[Event]] = {
     "device": Device,
     "phase": PhaseName,
     "identity": Identity,
-    "settings": Settings,
+    "settings": SettingsEvent,
     "notice": Notice,
     "not_steps": NotSteps,
     "host": HostSample,
@@ -316,7 +316,7 @@ EVENTS: dict[str, type[Event]] = {
     "overhead": Overhead,
     "modules": Modules,
     "batch": Batch,
-    "look": Look,
+    "look": ScanEvent,
     "cycle": Cycle,
     "evaluation": Evaluation,
     "forecast": Forecast,

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memprof.common.budget import time_limit
-from memprof.recording.codec import encode_header, encode_slot, encode_slot_start
-from memprof.recording.schema import SUFFIX, Header, Slot
+from memprof.recording.codec import encode_header, encode_heartbeat, encode_heartbeat_start
+from memprof.recording.schema import SUFFIX, Header, Heartbeat
 
 SLOW_WRITE_SECONDS = 0.002
 SLOW_WRITES_TOLERATED = 3
@@ -42,15 +42,15 @@ class Writer:
         self._file_lock = threading.RLock()
         self._backlog: deque[bytes] = deque()
         self._queued = self._written = 0
-        self._slot: bytes | None = None
+        self._heartbeat: bytes | None = None
         self._slow_seconds, self._slow_writes = time_limit(SLOW_WRITE_SECONDS), 0
         self._deferred = self.has_warned = False
         folder.mkdir(parents=True, exist_ok=True)
         self.path, descriptor = _create(folder, header)
         self._descriptor: int | None = descriptor
         first_line = encode_header(header)
-        opening = first_line + encode_slot(Slot(header.started, 0, "setup"))
-        self._slot_offset, self._size = len(first_line), len(opening)
+        opening = first_line + encode_heartbeat(Heartbeat(header.started, 0, "setup"))
+        self._heartbeat_offset, self._size = len(first_line), len(opening)
         try:
             _write_at(descriptor, opening, 0)
         except OSError:
@@ -66,15 +66,17 @@ class Writer:
         self._backlog.append(lines)
         self._write_unless_deferred()
 
-    def set_slot(self, slot: Slot) -> None:
-        self._slot = encode_slot(slot)
+    def set_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = encode_heartbeat(heartbeat)
         self._write_unless_deferred()
 
     def set_phase(self, step: int, phase: str) -> None:
-        """Only the start of the slot, at a fraction of the cost."""
+        """Only the start of the heartbeat, at a fraction of the cost."""
         if not self._deferred and self._descriptor is not None:
             try:
-                _write_at(self._descriptor, encode_slot_start(step, phase), self._slot_offset)
+                _write_at(
+                    self._descriptor, encode_heartbeat_start(step, phase), self._heartbeat_offset
+                )
             except OSError as error:
                 self._failed(error)
 
@@ -136,9 +138,9 @@ class Writer:
                     raise
                 self._size += len(data)
                 self._written += len(data)
-            slot, self._slot = self._slot, None
-            if slot is not None:
-                _write_at(self._descriptor, slot, self._slot_offset)
+            heartbeat, self._heartbeat = self._heartbeat, None
+            if heartbeat is not None:
+                _write_at(self._descriptor, heartbeat, self._heartbeat_offset)
         except OSError as error:
             self._failed(error)
 

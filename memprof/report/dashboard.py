@@ -81,7 +81,7 @@ def _states(analysis: Analysis) -> list[_Now]:
 
 
 def _state(analysis: Analysis, recording: Recording, device: DeviceSummary | None) -> _Now:
-    slot = recording.slot
+    heartbeat = recording.heartbeat
     recent = device.series.floor[-TREND_STEPS:] if device else np.empty(0, np.int64)
     recent = recent[recent >= 0]
     allocated, taken = int(recent[-1]) if len(recent) else None, None
@@ -89,12 +89,12 @@ def _state(analysis: Analysis, recording: Recording, device: DeviceSummary | Non
     if device and device.phases:
         latest = max(device.series.phases.values(), key=lambda phase: phase.rows[-1])
         taken = int(latest.end_reserved[-1])
-    if slot and len(recording.devices) == 1:  # the slot is fresher, but speaks of one device
-        allocated = allocated if slot.allocated is None else slot.allocated
-        taken = slot.reserved or taken
+    if heartbeat and len(recording.devices) == 1:  # it is fresher, but has only one device
+        allocated = allocated if heartbeat.allocated is None else heartbeat.allocated
+        taken = heartbeat.reserved or taken
     if _on_host(device):
         host = outcome.host_view(recording)
-        taken, capacity = (slot and slot.host_used) or None, host.limit
+        taken, capacity = (heartbeat and heartbeat.host_used) or None, host.limit
     return _Now(
         label=outcome.device_label(analysis, device) if device else f"rank {recording.rank}",
         recording=recording,

@@ -57,8 +57,8 @@ def level_at_failure(analysis: Analysis, device: DeviceSummary) -> int | None:
     levels = [int(series.floor[-1])]
     for phase in series.phases.values():
         levels += entry_heights(phase)[phase.rows == len(series)].tolist()
-    if recording.slot and len(recording.devices) == 1:
-        levels.append(recording.slot.allocated or 0)
+    if recording.heartbeat and len(recording.devices) == 1:
+        levels.append(recording.heartbeat.allocated or 0)
     return max(levels)
 
 

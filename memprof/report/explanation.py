@@ -8,7 +8,7 @@ from memprof.analysis.finding_text import site_place
 from memprof.common.units import count_of, format_size, name_ranks
 from memprof.explain.log import LogExplanation
 from memprof.explain.reader import Explanation
-from memprof.explain.snapshot import Holder, SnapshotDevice
+from memprof.explain.snapshot import SnapshotDevice, SnapshotHolder
 from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
 
 
@@ -64,7 +64,7 @@ def _usage(allocated: int, reserved: int | None) -> str:
     return f"{format_size(allocated)} allocated, {format_size(reserved)} reserved"
 
 
-def _holder_row(holder: Holder, total: int) -> tuple[str, str]:
+def _holder_row(holder: SnapshotHolder, total: int) -> tuple[str, str]:
     where = holder.label
     if holder.site is not None:
         where = f"{site_place(holder.site, '')} in {where}"

@@ -23,6 +23,8 @@ POLL_SECONDS = 0.1
 
 
 class _RunFiles(Follower):
+    """A run's recordings, analysed again only when the files have changed."""
+
     _latest: tuple[str, Analysis] | None = None
 
     def analysis(self) -> tuple[str, Analysis]:

@@ -85,9 +85,9 @@ def host_view(recording: Recording) -> HostView:
     rss: list[int | None] = [sample.rss for sample in samples]
     rss += [int(series.rss.max()) for series in recording.devices if len(series)]
     used = [sample.used for sample in samples]
-    if recording.slot:
-        rss.append(recording.slot.rss)
-        used.append(recording.slot.host_used)
+    if recording.heartbeat:
+        rss.append(recording.heartbeat.rss)
+        used.append(recording.heartbeat.host_used)
     return HostView(
         rss=max((value for value in rss if value and value > 0), default=None),
         used=max(filter(None, used), default=None),
@@ -160,12 +160,15 @@ def _failure(analysis: Analysis, failed: Recording) -> Headline:
         verb = "was interrupted"
     elif failed.end and failed.end.error and not is_diagnosed:
         details.append(failed.end.error.strip().partition("\n")[0][:300].rstrip(".") + ".")
-    if failed.status == "killed" and (slot := failed.slot):
+    if failed.status == "killed" and (heartbeat := failed.heartbeat):
         figures = {
-            "allocated": slot.allocated and format_size(slot.allocated),
-            "reserved": slot.reserved and slot.reserved > 0 and format_size(slot.reserved),
-            "process RSS": slot.rss and format_size(slot.rss),
-            "host memory": slot.host_used and share_of(slot.host_used, host_view(failed).limit),
+            "allocated": heartbeat.allocated and format_size(heartbeat.allocated),
+            "reserved": heartbeat.reserved
+            and heartbeat.reserved > 0
+            and format_size(heartbeat.reserved),
+            "process RSS": heartbeat.rss and format_size(heartbeat.rss),
+            "host memory": heartbeat.host_used
+            and share_of(heartbeat.host_used, host_view(failed).limit),
         }
         if known := [f"{name} {text}" for name, text in figures.items() if text]:
             details.append(f"Last seen: {', '.join(known)}.")

@@ -29,7 +29,7 @@ SETTINGS_SHOWN = 200
 
 
 @dataclass
-class Card:
+class FindingCard:
     finding: Finding
     place: str | None
     chart: "Chart | None"
@@ -115,9 +115,9 @@ def _of(size: int, whole: int | None) -> str:
     return f"{size / whole:.0%} of {format_size(whole)}" if whole else ""
 
 
-def _card(analysis: Analysis, painter: _Painter, finding: Finding, at: int) -> Card:
+def _card(analysis: Analysis, painter: _Painter, finding: Finding, at: int) -> FindingCard:
     shown = evidence.evidence_of(analysis, finding) if at < FINDINGS_CHARTED else None
-    return Card(
+    return FindingCard(
         finding=finding,
         place=outcome.finding_place(analysis, finding),
         chart=painter.chart(_evidence_chart, shown) if shown else None,
@@ -199,7 +199,7 @@ def _settings(analysis: Analysis) -> list[tuple[str, str]]:
         ("hardware", "; ".join(models)),
     ]
     settings: dict[str, Any] = {}
-    for recording in reversed(analysis.recordings):  # the lowest rank's word wins
+    for recording in reversed(analysis.recordings):  # where ranks differ, the lowest wins
         settings |= recording.settings
     rows += [
         (key, finding_text.printable(value if isinstance(value, str) else json.dumps(value), 500))

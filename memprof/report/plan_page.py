@@ -1,12 +1,12 @@
 """A plan in a notebook, with the tables and charts of a measured run."""
 
 from memprof.common.units import format_size
-from memprof.planning.answer import Answer
+from memprof.planning.answer import PlanResult
 from memprof.report import plan_words
 from memprof.report.markup import render
 
 
-def render_fragment(answer: Answer) -> str:
+def render_fragment(answer: PlanResult) -> str:
     from memprof.report.svg import phase_chart
 
     outcome = answer.outcome

@@ -5,13 +5,13 @@ from rich.table import Table
 from rich.text import Text
 
 from memprof.common.units import format_size
-from memprof.planning.answer import Answer
+from memprof.planning.answer import PlanResult
 from memprof.report import plan_words as words
 from memprof.report.console import STYLES, as_text, indented, labelled, plain, show
 from memprof.report.terminal import phase_table
 
 
-def render_text(answer: Answer) -> str:
+def render_text(answer: PlanResult) -> str:
     def write(console: Console) -> None:
         show_verdict(answer, console)
         show_ways_out(answer, console)
@@ -19,7 +19,7 @@ def render_text(answer: Answer) -> str:
     return as_text(write)
 
 
-def show_verdict(answer: Answer, console: Console) -> None:
+def show_verdict(answer: PlanResult, console: Console) -> None:
     verdict, prediction = words.headline(answer), answer.outcome.prediction
     title = plain(verdict.title + ".", f"bold {STYLES[verdict.tone]}")
     peak = f": peak {format_size(prediction.peak_allocated)} in {prediction.peak_phase}"
@@ -48,7 +48,7 @@ def show_verdict(answer: Answer, console: Console) -> None:
     show(console, Group(*parts))
 
 
-def show_ways_out(answer: Answer, console: Console) -> None:
+def show_ways_out(answer: PlanResult, console: Console) -> None:
     parts: list[RenderableType] = []
     if answer.options:
         title = Text.assemble(
@@ -70,7 +70,7 @@ def _bullets(lines: list[str]) -> RenderableType:
     return indented(table)
 
 
-def _tensor_table(answer: Answer) -> RenderableType:
+def _tensor_table(answer: PlanResult) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     table.add_column(justify="right", no_wrap=True)
     table.add_column(overflow="fold")
@@ -80,7 +80,7 @@ def _tensor_table(answer: Answer) -> RenderableType:
     return indented(table)
 
 
-def _way_table(answer: Answer) -> RenderableType:
+def _way_table(answer: PlanResult) -> RenderableType:
     table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="dim")
     table.add_column("verdict", no_wrap=True)
     table.add_column("needs", justify="right", no_wrap=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from memprof.common.units import count_of, format_size
 from memprof.oom.limits import overhead
-from memprof.planning.answer import Answer, Outcome
-from memprof.planning.replay import Tensors
+from memprof.planning.answer import DryRunOutcome, PlanResult
+from memprof.planning.replay import PeakTensors
 from memprof.report import figures
 from memprof.report.outcome import Headline, Tone
 
@@ -23,7 +23,7 @@ class Way:
     change: str
 
 
-def headline(answer: Answer) -> Headline:
+def headline(answer: PlanResult) -> Headline:
     outcome = answer.outcome
     request, prediction = outcome.request, outcome.prediction
     gpus, capacity = outcome.settings.gpus, format_size(request.card.capacity)
@@ -59,12 +59,12 @@ def headline(answer: Answer) -> Headline:
     return Headline(TONES[outcome.verdict], f"{title} {cards}", detail)
 
 
-def name_of(answer: Answer) -> str:
+def name_of(answer: PlanResult) -> str:
     request = answer.outcome.request
     return request.model or shlex.join(request.script)
 
 
-def settings_rows(answer: Answer) -> list[tuple[str, str]]:
+def settings_rows(answer: PlanResult) -> list[tuple[str, str]]:
     request = answer.outcome.request
     if request.script:
         return []
@@ -81,13 +81,13 @@ def settings_rows(answer: Answer) -> list[tuple[str, str]]:
     return [(label, ", ".join(items)) for label, items in rows if items]
 
 
-def composition_words(answer: Answer) -> str:
+def composition_words(answer: PlanResult) -> str:
     parts = figures.composition_parts(answer.outcome.prediction.composition)
     ranked = sorted(parts, key=lambda part: -part.bytes)
     return ", ".join(f"{part.label} {format_size(part.bytes)}" for part in ranked if part.bytes)
 
 
-def host_words(answer: Answer) -> str:
+def host_words(answer: PlanResult) -> str:
     prediction = answer.outcome.prediction
     words = [f"{format_size(prediction.host_at_load)} while loading"]
     if prediction.host["setup"] > 1.05 * prediction.host_at_load:
@@ -98,7 +98,7 @@ def host_words(answer: Answer) -> str:
     return ", ".join(words) + " (tensors, for the whole node)"
 
 
-def tensor_cells(group: Tensors) -> tuple[str, str, str]:
+def tensor_cells(group: PeakTensors) -> tuple[str, str, str]:
     """Size, shape, and what it is."""
     size = format_size(group.bytes)
     shape = f"{group.dtype} [{', '.join(map(str, group.shape))}]" if group.dtype else ""
@@ -107,7 +107,7 @@ def tensor_cells(group: Tensors) -> tuple[str, str, str]:
     return f"{group.count} x {size}" if group.count > 1 else size, shape, what
 
 
-def ways(answer: Answer) -> list[Way]:
+def ways(answer: PlanResult) -> list[Way]:
     rows = []
     for option in answer.options:
         outcome = option.outcome
@@ -122,12 +122,12 @@ def ways(answer: Answer) -> list[Way]:
     return rows
 
 
-def ways_title(answer: Answer) -> str:
+def ways_title(answer: PlanResult) -> str:
     count = sum(option.outcome.fits for option in answer.options)
     return f"{count_of(count, 'way')} out" if count else "No way out was found"
 
 
-def _short_verdict(outcome: Outcome) -> str:
+def _short_verdict(outcome: DryRunOutcome) -> str:
     if outcome.fits_gpu and not outcome.fits:
         return "host full"
     return outcome.verdict.replace("_", " ")

@@ -140,7 +140,7 @@ def _stretches(series: DeviceSeries, budget: int) -> list[_Stretch]:
     order = [name for name in BETWEEN_STEPS if name in series.phases]
     for name in order + in_step_order(name for name in series.phases if name not in order):
         phase = series.phases[name]
-        # These are booked under the step that they follow, and their time passes before the next.
+        # These are recorded under the step that they follow, and their time passes before the next.
         between = (phase.rows < 0) | (name in BETWEEN_STEPS)
         rows = np.minimum(phase.rows + between, len(series))
         for chosen, side in ((between, "before"), (~between, "inside")):

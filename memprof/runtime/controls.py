@@ -18,7 +18,7 @@ class Controls:
     def with_recorder(self, action: "Callable[[Recorder], T]") -> T | None:
         """Runs `action` on the recorder, and catches its errors."""
         recorder = self.recorder
-        return None if recorder is None else recorder.guard.run(action, recorder)
+        return None if recorder is None else recorder.boundary.run(action, recorder)
 
     def attempt(self, action: Callable[..., T], *args: Any) -> T | None:
         """Runs a callback's own work, and catches its errors in the same way."""

@@ -1,4 +1,4 @@
-"""Joins capture to a recording. A process has one profiler at a time, whichever way it came in."""
+"""Joins capture to a recording. A process has one profiler at a time, however it was started."""
 
 import atexit
 import os
@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from memprof import __version__
 from memprof.allocator.settings import configured
 from memprof.capture.core import launch_info
-from memprof.capture.core.error_boundary import Guard
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.error_boundary import ErrorBoundary
+from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.monitor import Monitor
 from memprof.capture.failures import exceptions
-from memprof.capture.failures.oom_recorder import Failures
+from memprof.capture.failures.oom_recorder import OomRecorder
 from memprof.common.imports import ipython_shell, when_imported
 from memprof.common.messages import warn
 from memprof.common.patching import Patches
@@ -60,7 +60,7 @@ def acquire(
     with _lock:
         if _active is None:
             try:
-                _active = Profiler(_journal_for(folder, earlier))
+                _active = Profiler(_event_log_for(folder, earlier))
                 _active.start()
             except Exception as error:
                 if _active is not None:
@@ -72,10 +72,14 @@ def acquire(
         return _active
 
 
-def _journal_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | None") -> Journal:
-    if earlier is not None and earlier.path.exists() and earlier.journal.header.pid == os.getpid():
-        earlier.journal.writer.reopen()
-        return earlier.journal
+def _event_log_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | None") -> EventLog:
+    if (
+        earlier is not None
+        and earlier.path.exists()
+        and earlier.event_log.header.pid == os.getpid()
+    ):
+        earlier.event_log.writer.reopen()
+        return earlier.event_log
     header = launch_info.describe_process()
     wanted = Path(DEFAULT_FOLDER if folder is None else folder).expanduser().absolute()
     try:
@@ -84,29 +88,33 @@ def _journal_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | Non
         spare = Path(tempfile.mkdtemp(prefix="memprof-"))
         writer = Writer(spare, header, warn)
         warn(f"cannot write to {wanted} ({error.strerror}), so the recording goes to {spare}")
-    return Journal(writer, header)
+    return EventLog(writer, header)
 
 
 class Profiler:
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
+    """One recording's lifetime: starts capture once torch is imported, and writes the report."""
+
+    def __init__(self, event_log: EventLog) -> None:
+        self.event_log = event_log
         self.users = 0
         self.controls = Controls()
         self.failed = False
         self.has_spawned = False
         self.patches = Patches()
-        self.guard = Guard("profiling", self._report_error)
+        self.boundary = ErrorBoundary("profiling", self._report_error)
         self.host = Host()
-        self.monitor = Monitor(journal, self.host, Guard("the heartbeat", self._report_error))
+        self.monitor = Monitor(
+            event_log, self.host, ErrorBoundary("the heartbeat", self._report_error)
+        )
         self._has_reported_error = False
         self._running = False
-        self._failures = Failures(journal, self.host, self._phase)
-        self._post_mortem = Guard("the post-mortem", self._report_error)
+        self._oom_recorder = OomRecorder(event_log, self.host, self._phase)
+        self._oom_boundary = ErrorBoundary("the OOM diagnosis", self._report_error)
         self._watches_cells = self._ran_out = False
 
     @property
     def path(self) -> Path:
-        return self.journal.writer.path
+        return self.event_log.writer.path
 
     @property
     def recorder(self) -> "Recorder | None":
@@ -116,12 +124,12 @@ class Profiler:
     def start(self) -> None:
         self._running = True
         self.monitor.start()
-        self.patches.on_undo(when_imported("torch", lambda _: self.guard.run(self._attach)))
+        self.patches.on_undo(when_imported("torch", lambda _: self.boundary.run(self._attach)))
         atexit.register(self._stop_at_exit)
         self.patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
 
     def add_settings(self, values: dict[str, Any]) -> None:
-        self.guard.run(self.journal.event, schema.Settings(values))
+        self.boundary.run(self.event_log.event, schema.SettingsEvent(values))
 
     def release(self, error: BaseException | None = None) -> None:
         """`error` is the exception that is leaving the profiled code, if any."""
@@ -142,15 +150,15 @@ class Profiler:
 
     def error_passed(self, error: BaseException) -> None:
         """An exception is leaving a phase. The program may yet catch it."""
-        if self._running and self._post_mortem.run(self._failures.saw, error):
-            self._post_mortem.run(self._watch_notebook_cells)
+        if self._running and self._oom_boundary.run(self._oom_recorder.saw, error):
+            self._oom_boundary.run(self._watch_notebook_cells)
 
     def reported_runs(self) -> list[Path]:
         """A recording for each run to report on: a parent that only spawned ranks has none."""
         spawned = spawned_by(self.path) if self.has_spawned else None
         if spawned is None:
             return [self.path]
-        return [self.path, spawned] if self.journal.rows or self._ran_out else [spawned]
+        return [self.path, spawned] if self.event_log.rows or self._ran_out else [spawned]
 
     def detach(self) -> None:
         """Undo every patch."""
@@ -160,17 +168,17 @@ class Profiler:
             self.recorder.stop()
 
     def _attach(self) -> None:
-        from memprof.capture.failures.oom_context import Autopsy
-        from memprof.capture.library_patches import Engines
+        from memprof.capture.failures.oom_context import OomContext
+        from memprof.capture.library_patches import LibraryPatches
         from memprof.capture.recorder import Recorder
 
         self.controls.recorder = recorder = Recorder(
-            self.journal, self.host, self.monitor, self._report_error, self.error_passed
+            self.event_log, self.host, self.monitor, self._report_error, self.error_passed
         )
         recorder.start()
-        guard = Guard("part of the post-mortem", self._report_error)
-        self._failures.autopsy = Autopsy(recorder, self.monitor, guard)
-        Engines(recorder, self.patches, self.error_passed).install()
+        boundary = ErrorBoundary("part of the OOM diagnosis", self._report_error)
+        self._oom_recorder.oom_context = OomContext(recorder, self.monitor, boundary)
+        LibraryPatches(recorder, self.patches, self.error_passed).install()
         self._write_versions()
 
     def _phase(self) -> str:
@@ -186,11 +194,11 @@ class Profiler:
 
     def _cell_ended(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
-        if error is not None and self._post_mortem.run(self._failures.saw, error):
-            self._failures.went_uncaught()
-            self.guard.run(lambda: self.journal.event(self._failures.ending(None)))
-            self.guard.run(self.journal.writer.tend)
-            self.guard.run(make_report, self.path, True)
+        if error is not None and self._oom_boundary.run(self._oom_recorder.saw, error):
+            self._oom_recorder.went_uncaught()
+            self.boundary.run(lambda: self.event_log.event(self._oom_recorder.ending(None)))
+            self.boundary.run(self.event_log.writer.tend)
+            self.boundary.run(make_report, self.path, True)
 
     def _write_versions(self) -> None:
         loaded: dict[str, ModuleType | None] = {name: sys.modules.get(name) for name in _LIBRARIES}
@@ -206,21 +214,21 @@ class Profiler:
         )
 
     def _stop(self, error: BaseException | None) -> None:
-        end = self._post_mortem.run(self._failures.ending, error)
+        end = self._oom_boundary.run(self._oom_recorder.ending, error)
         if end is None:
             end = schema.End("error" if exceptions.is_failure(error) else "finished")
         self.failed, self._ran_out = end.status != "finished", end.status == "oom"
         if not self._ran_out:
-            self._failures.remove_stale_snapshot()
+            self._oom_recorder.remove_stale_snapshot()
         try:
             self.controls.with_recorder(lambda recorder: recorder.flush(self.failed))
             self.monitor.stop()
         finally:
-            closing = Guard("profiling", self._report_error)
+            closing = ErrorBoundary("profiling", self._report_error)
             closing.run(self.detach)
         closing.run(self._write_versions)
-        closing.run(self.journal.event, end)
-        closing.run(self.journal.writer.close)
+        closing.run(self.event_log.event, end)
+        closing.run(self.event_log.writer.close)
         closing.run(self._write_report)
 
     def _stop_at_exit(self) -> None:
@@ -229,17 +237,17 @@ class Profiler:
 
     def _write_report(self) -> None:
         # The parent prints for the ranks that it spawned, since it outlives a killed one.
-        speaks = (self.journal.header.rank == 0 or self.failed) and launch_info.spawned is None
+        speaks = (self.event_log.header.rank == 0 or self.failed) and launch_info.spawned is None
         for recording in self.reported_runs():
             cause = make_report(recording, speaks)
-            if cause is not None and not self.journal.writer.has_warned:
+            if cause is not None and not self.event_log.writer.has_warned:
                 warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
 
     def _report_error(self, text: str) -> None:
         if not self._has_reported_error:
             self._has_reported_error = True
             warn(text)
-            self.journal.sample(schema.Notice(text[0].upper() + text[1:]))
+            self.event_log.sample(schema.Notice(text[0].upper() + text[1:]))
 
 
 def _forget_in_child() -> None:
@@ -247,7 +255,7 @@ def _forget_in_child() -> None:
     global _active, _lock
     profiler, _active, _lock = _active, None, threading.RLock()
     if profiler is not None:
-        profiler.guard.stopped = True
+        profiler.boundary.stopped = True
         profiler.detach()
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from memprof.common.errors import InputError
 from memprof.oom.limits import TYPICAL_CONTEXT
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 
 MOST_GPUS = 16  # as in csrc/cards.h
 CUDA_RELEASE = "13"
@@ -49,7 +49,7 @@ def loader_variables(folder: Path) -> dict[str, str]:
     }
 
 
-def card_variables(card: Card, gpus: int = 1, others: int = 0) -> dict[str, str]:
+def card_variables(card: GpuSpec, gpus: int = 1, others: int = 0) -> dict[str, str]:
     """What describes the cards. `others` is the bytes that other processes hold on each."""
     if not 1 <= gpus <= MOST_GPUS:
         raise InputError(f"the null driver has room for 1 to {MOST_GPUS} GPUs, not {gpus}")

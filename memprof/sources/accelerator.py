@@ -41,7 +41,7 @@ class AcceleratorDevices:
         self._is_open = False
         self._found: set[int] = set()
         for index in self._with_memory():
-            PEAKS.cut(index)  # peaks from before the profiler are not this run's
+            PEAKS.read_and_reset_peak(index)  # peaks from before the profiler are not this run's
 
     def new_sources(self, in_use: Iterable[str] = ()) -> "list[AcceleratorSource]":
         """`in_use` names devices that hold weights. MPS has no other way to be found."""
@@ -56,9 +56,9 @@ class AcceleratorDevices:
         is_measurable = self.sees_peaks or hasattr(self.module, "current_allocated_memory")
         return [AcceleratorSource(index, self) for index in fresh if is_measurable]
 
-    def stats(self, index: int, cut: bool) -> Stats:
+    def stats(self, index: int, reset_peak: bool) -> Stats:
         if self.sees_peaks:
-            return PEAKS.cut(index) if cut else PEAKS.read(index)
+            return PEAKS.read_and_reset_peak(index) if reset_peak else PEAKS.read(index)
         return {  # MPS
             "allocated_bytes": {"all": {"current": self.module.current_allocated_memory()}},
             "reserved_bytes": {"all": {"current": self.module.driver_allocated_memory()}},
@@ -92,6 +92,8 @@ class AcceleratorDevices:
 
 
 class AcceleratorSource:
+    """One XPU or MPS device."""
+
     def __init__(self, index: int, devices: AcceleratorDevices) -> None:
         self.name = f"{devices.kind}:{index}"
         self.model: str | None = None
@@ -107,10 +109,10 @@ class AcceleratorSource:
         self._counters = Counters()
 
     def read(self) -> Reading:
-        return self._take(is_cut=False)
+        return self._take(resets_peak=False)
 
-    def cut(self) -> Reading:
-        return self._take(is_cut=True)
+    def read_and_reset_peak(self) -> Reading:
+        return self._take(resets_peak=True)
 
     def peek(self) -> Reading:
         return self._counters.last
@@ -124,8 +126,8 @@ class AcceleratorSource:
     def close(self) -> None:
         """AcceleratorDevices owns what was installed."""
 
-    def _take(self, is_cut: bool) -> Reading:
+    def _take(self, resets_peak: bool) -> Reading:
         if on_heartbeat_thread():
             return self.peek()
-        stats = self._devices.stats(self._index, is_cut)
-        return self._counters.reading(stats, is_cut, self._devices.sees_peaks)
+        stats = self._devices.stats(self._index, resets_peak)
+        return self._counters.reading(stats, resets_peak, self._devices.sees_peaks)

@@ -18,11 +18,11 @@ class _Total:
     def __init__(self) -> None:
         self._total = self._last = 0
 
-    def update(self, count: int, is_cut: bool, skips: bool = False) -> int:
-        """Only cuts are remembered: reads also come from autograd's threads, out of order."""
+    def update(self, count: int, resets_peak: bool, skips: bool = False) -> int:
+        """Remembers only readings that reset the peak. Others may come out of order."""
         rise = 0 if skips else count - self._last if count >= self._last else count
         total = self._total + rise
-        if is_cut:
+        if resets_peak:
             self._total, self._last = total, count
         return total
 
@@ -35,7 +35,7 @@ class Counters:
         self._allocations, self._retries = _Total(), _Total()
 
     def reading(
-        self, stats: Stats, is_cut: bool, sees_peaks: bool, skips_retries: bool = False
+        self, stats: Stats, resets_peak: bool, sees_peaks: bool, skips_retries: bool = False
     ) -> Reading:
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         now, requested = allocated["current"], stat(stats, "requested_bytes", "current")
@@ -53,7 +53,7 @@ class Counters:
             allocated["peak"] if sees_peaks else UNKNOWN,
             reserved["peak"] if sees_peaks else UNKNOWN,
             blocks,
-            self._allocations.update(max(stat(stats, "allocation", "allocated"), 0), is_cut),
-            self._retries.update(stats.get("num_alloc_retries", 0), is_cut, skips_retries),
+            self._allocations.update(max(stat(stats, "allocation", "allocated"), 0), resets_peak),
+            self._retries.update(stats.get("num_alloc_retries", 0), resets_peak, skips_retries),
         )
         return self.last

@@ -1,4 +1,4 @@
-"""CPU tensor bytes: exact through the C counter, or by census where it is missing."""
+"""CPU tensor bytes: exact through the C counter, or by a heap scan where it is missing."""
 
 import importlib
 import weakref
@@ -15,6 +15,8 @@ _SELF_TEST_BYTES = 4099
 
 
 class CpuSource:
+    """CPU tensors' bytes, from the C counter."""
+
     name = "cpu"
     model: str | None = None
 
@@ -36,11 +38,11 @@ class CpuSource:
         return None
 
     def read(self) -> Reading:
-        return self.cut(reset_peak=False)
+        return self.read_and_reset_peak(reset_peak=False)
 
     peek = read  # the counter's lock is our own, and is never held for long
 
-    def cut(self, reset_peak: bool = True) -> Reading:
+    def read_and_reset_peak(self, reset_peak: bool = True) -> Reading:
         now, peak, blocks, allocations = self._counter.read(reset_peak)
         # Reading's own constructor is Python code, and this runs at every phase boundary.
         return tuple.__new__(Reading, (now, UNKNOWN, now, peak, UNKNOWN, blocks, allocations, 0))
@@ -82,31 +84,31 @@ def _counts_a_block(counter: Any) -> bool:
     return during - before >= _SELF_TEST_BYTES and counter.read(True)[0] < during
 
 
-class CensusSource:
+class HeapScanSource:
     """Counts reachable tensors, as often as that stays cheap. It cannot see peaks."""
 
     name = "cpu"
     model: str | None = None
     _NOTHING = Reading(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0)
 
-    def __init__(self, census: Callable[[], tuple[int, int]], capacity: int | None) -> None:
+    def __init__(self, count_tensors: Callable[[], tuple[int, int]], capacity: int | None) -> None:
         self.capacity = capacity
-        self._census = census
+        self._count_tensors = count_tensors
         self._budget = Budget()
         self._next_row = 0
 
     def read(self) -> Reading:
         return self._NOTHING
 
-    cut = peek = read
+    read_and_reset_peak = peek = read
 
     def count(self, row: int) -> Reading:
-        """Past the budget, counts go on at widening intervals, since looks depend on them."""
+        """Past the budget, counts go on at widening intervals, since leak scans depend on them."""
         if not self._budget.is_left and row < self._next_row:
             return self._NOTHING
         self._next_row = row + max(4, row // 4)
         with self._budget.charged():
-            size, blocks = self._census()
+            size, blocks = self._count_tensors()
         return self._NOTHING._replace(allocated=size, requested=size, blocks=blocks)
 
     def trace(self, on: bool) -> None:

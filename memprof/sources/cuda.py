@@ -42,7 +42,7 @@ class CudaDevices:
         self.native = True  # other allocators fill only allocated and reserved bytes, if any
         self.sees_peaks = False
         self.shortfall: str | None = None  # what cannot be measured, for the user
-        self.history = cuda_history.History()
+        self.history = cuda_history.MemoryHistory()
         self.budget = Budget()  # for the snapshots that correct the counters
         self._patches = Patches()
         self.graphs = GraphPools(self._patches)
@@ -52,7 +52,7 @@ class CudaDevices:
         self._last_stats: dict[int, Stats] = {}
         self._readable: bool | None = None  # unknown until CUDA is initialized
         for index in self._in_use():
-            self.stats(index, cut=True)  # peaks from before the profiler are not this run's
+            self.stats(index, reset_peak=True)  # peaks from before the profiler are not this run's
 
     def new_sources(self, in_use: Iterable[str] = ()) -> "list[CudaSource]":
         """`in_use` is not needed: the allocator shows which devices have been used."""
@@ -60,7 +60,7 @@ class CudaDevices:
         self._sources.update(fresh)
         return list(fresh.values())
 
-    def stats(self, index: int, cut: bool = False) -> Stats:
+    def stats(self, index: int, reset_peak: bool = False) -> Stats:
         # cudaMallocAsync's counters are the driver's, and a call to it may spoil a graph capture.
         must_wait = (self.graphs.is_capturing and not self.native) or on_heartbeat_thread()
         if must_wait:
@@ -68,7 +68,7 @@ class CudaDevices:
         if not self.sees_peaks:
             stats = torch.cuda.memory_stats_as_nested_dict(index)
         else:
-            stats = PEAKS.cut(index) if cut else PEAKS.read(index)
+            stats = PEAKS.read_and_reset_peak(index) if reset_peak else PEAKS.read(index)
         self._last_stats[index] = stats
         return stats
 
@@ -119,7 +119,7 @@ class CudaDevices:
         return empty_cache
 
     def _in_use(self) -> list[int]:
-        """Others are only ever read: under cudaMallocAsync, a reset would create a context."""
+        """Unused devices are only read: under cudaMallocAsync, a reset would create a context."""
         if self._readable is None and torch.cuda.is_initialized() and not on_heartbeat_thread():
             self._readable = self._open()
         return [
@@ -181,16 +181,16 @@ class CudaSource:
         return self._with_graph_pools(self.read_torchs_own())
 
     def read_torchs_own(self) -> Reading:
-        return self._take(self.devices.stats(self.index), is_cut=False)
+        return self._take(self.devices.stats(self.index), resets_peak=False)
 
     def peek(self) -> Reading:
         return self._counters.last
 
-    def cut(self) -> Reading:
-        stats, trials = self.devices.stats(self.index, cut=True), self.trials
+    def read_and_reset_peak(self) -> Reading:
+        stats, trials = self.devices.stats(self.index, reset_peak=True), self.trials
         had_trials = trials is not None and trials.happened(stats)
         # A trial that does not fit is retried smaller, which is no sign of fragmentation.
-        now = self._take(stats, is_cut=True, skips_retries=had_trials)
+        now = self._take(stats, resets_peak=True, skips_retries=had_trials)
         if trials is not None and had_trials:
             now = self._without_trials(now, stats, trials)
         self.trials = Trials(stats) if self.devices.watches_trials() else None
@@ -224,9 +224,9 @@ class CudaSource:
             return None
         return [s for s in snapshot["segments"] if s["device"] == self.index]
 
-    def _take(self, stats: Stats, is_cut: bool, skips_retries: bool = False) -> Reading:
+    def _take(self, stats: Stats, resets_peak: bool, skips_retries: bool = False) -> Reading:
         before, self._stats = self._counters.last.blocks, stats
-        now = self._counters.reading(stats, is_cut, self.devices.sees_peaks, skips_retries)
+        now = self._counters.reading(stats, resets_peak, self.devices.sees_peaks, skips_retries)
         rise = now.blocks - before if self._is_tracing else 0
         self.blocks_with_stacks = max(min(self.blocks_with_stacks + rise, now.blocks), 0)
         return now

@@ -18,7 +18,7 @@ _NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
 _OFF = (False, False)
 
 
-class History:
+class MemoryHistory:
     """torch's memory history: one setting for the process, ours only while the user has none."""
 
     def __init__(self) -> None:

@@ -17,6 +17,8 @@ _SEGMENTS_FREED, _SEGMENTS_ADDED = (
 
 
 class _Counts(NamedTuple):
+    """The allocator's counts that reveal a trial."""
+
     allocations: int
     flushes: int  # of the cache, for any reason
     retries: int  # each flushes it too

@@ -33,6 +33,8 @@ _V1 = _Layout(
 
 
 class Host:
+    """This process's memory, and the machine's or container's."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._process = psutil.Process()

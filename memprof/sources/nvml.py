@@ -1,4 +1,4 @@
-"""What nvidia-smi sees. Every failure reads as unknown."""
+"""What nvidia-smi sees. Any NVML error makes the figures unknown."""
 
 import contextlib
 import os
@@ -12,6 +12,8 @@ class DriverReading(NamedTuple):
 
 
 class Nvml:
+    """A connection to NVML, if there is a driver."""
+
     def __init__(self) -> None:
         self._library: Any = None
         self._handles: dict[str | None, Any] = {}
@@ -29,7 +31,7 @@ class Nvml:
             handle = self._handles.get(uuid) or self._find(uuid)
             if handle is None:
                 return None
-            if uuid is not None:  # a guess is made afresh: the process may take a second card
+            if uuid is not None:  # without one the card is a guess, which may change later
                 self._handles[uuid] = handle
             total, used = self._total_and_used(handle)
         except self._library.NVMLError:
@@ -72,7 +74,7 @@ class Nvml:
         return handles[0] if len(handles) == 1 else None
 
     def _is_partitioned(self, card: Any) -> bool:
-        """Such a card's own figures cover every MIG instance on it."""
+        """Under MIG, a card's own figures add up all the instances on it."""
         try:
             return bool(self._library.nvmlDeviceGetMigMode(card)[0])
         except self._library.NVMLError:

@@ -36,6 +36,8 @@ def _raise_to(peaks: Peaks | None, stats: Stats) -> Stats:
 
 
 class SharedPeaks:
+    """Patches torch's peak calls, so that memprof and the user each see peaks of their own."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._patches = Patches()
@@ -67,7 +69,7 @@ class SharedPeaks:
         with self._lock:
             return _raise_to(self._ours.get(device), self._real[0](device))
 
-    def cut(self, device: int) -> Stats:
+    def read_and_reset_peak(self, device: int) -> Stats:
         assert self._real is not None
         read, reset = self._real
         with self._lock:

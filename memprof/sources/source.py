@@ -15,7 +15,7 @@ class Reading(NamedTuple):
     allocated: int
     reserved: int
     requested: int  # allocated, without the allocator's rounding
-    peak_allocated: int  # since the last cut
+    peak_allocated: int  # since the peaks were last reset
     peak_reserved: int
     blocks: int
     allocations: int  # cumulative
@@ -23,6 +23,8 @@ class Reading(NamedTuple):
 
 
 class Source(Protocol):
+    """One device's memory counters."""
+
     name: str  # "cuda:0" or "cpu"
     model: str | None
     capacity: int | None
@@ -30,7 +32,7 @@ class Source(Protocol):
     def read(self) -> Reading:
         """The counters, leaving the peaks running."""
 
-    def cut(self) -> Reading:
+    def read_and_reset_peak(self) -> Reading:
         """The counters, restarting the peaks."""
 
     def peek(self) -> Reading:

@@ -46,7 +46,7 @@ def leak_is_named(prof, steps):
     [
         ("memprof.capture.core.rows.RowWriter.step", 0),
         ("memprof.capture.phases.machine.PhaseMachine.pass_begins", 0),
-        ("memprof.capture.holders.leak_scanner.take_census", 5),
+        ("memprof.capture.holders.leak_scanner.scan_heap", 5),
         ("memprof.capture.core.meter.Meter.__init__", 0),
     ],
 )
@@ -131,7 +131,7 @@ def test_a_signal_handlers_exception_inside_memprof_reaches_the_program(
     try:
         with pytest.raises(kind), memprof.profile(tmp_path):
             steps(1)
-            target = "memprof.capture.holders.leak_scanner.take_census"
+            target = "memprof.capture.holders.leak_scanner.scan_heap"
             monkeypatch.setattr(target, lambda *args: signal.raise_signal(signal.SIGUSR1))
             steps(5)
     finally:
@@ -233,7 +233,7 @@ def test_looks_wait_until_torch_profiler_has_stopped_recording_python(tmp_path, 
         with torch.profiler.profile(with_stack=True):
             steps(3)
         steps(1)
-    assert [look.step for look in recording_in(tmp_path).all(schema.Look)] == [4]
+    assert [look.step for look in recording_in(tmp_path).all(schema.ScanEvent)] == [4]
 
 
 def test_under_a_tracer_that_reads_every_frames_locals(tmp_path, steps):

@@ -15,16 +15,16 @@ from torch.utils.checkpoint import checkpoint
 
 import memprof
 from memprof.capture.core.attributes import referred_instances
-from memprof.capture.core.model_state import State, count_state
+from memprof.capture.core.model_state import ModelState, count_state
 from memprof.capture.core.models import Models
-from memprof.capture.holders.heap_scan import take_census
+from memprof.capture.holders.heap_scan import scan_heap
 from memprof.recording import schema
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def paths():
-    return {key.path: held for key, held in take_census(State(), set()).holders["cpu"].items()}
+    return {key.path: held for key, held in scan_heap(ModelState(), set()).holders["cpu"].items()}
 
 
 def test_weights_and_random_states_are_identical_after_a_full_investigation(tmp_path):
@@ -63,13 +63,13 @@ def test_a_look_keeps_no_local_alive(tmp_path):
             assert watcher() is None
     finally:
         gc.enable()
-    assert len(recording_in(tmp_path).all(schema.Look)) >= 2
+    assert len(recording_in(tmp_path).all(schema.ScanEvent)) >= 2
 
 
 def test_a_dict_from_locals_is_left_as_it_was():
     config = locals()
     later = batch()
-    take_census(State(), set())
+    scan_heap(ModelState(), set())
     assert later is not None
     assert config == {}
 

@@ -46,7 +46,7 @@ def play(seed, profiled):
         elif action == "empty":
             torch.cuda.empty_cache()
         elif action == "cut" and devices:
-            reading = source.cut()
+            reading = source.read_and_reset_peak()
             assert reading.peak_allocated == highest
             highest = reading.allocated
         elif action in ("switch", "stop") and devices:
@@ -120,7 +120,7 @@ def test_peaks_stay_right_when_another_tool_has_wrapped_the_patch(null_gpu):
     peaks = []
     for size in (30 * MIB, 0, 0):
         block(size)
-        peaks.append(source.cut().peak_allocated)
+        peaks.append(source.read_and_reset_peak().peak_allocated)
     devices.close()
 
     assert peaks == [30 * MIB, 0, 0]
@@ -131,10 +131,10 @@ def test_counts_go_on_rising_when_the_user_resets_the_accumulated_ones(card):
     devices = CudaDevices()
     source = devices.new_sources()[0]
     block(1)
-    before = source.cut().allocations
+    before = source.read_and_reset_peak().allocations
     torch.cuda.reset_accumulated_memory_stats()
     block(1)
-    after = source.read().allocations, source.cut().allocations
+    after = source.read().allocations, source.read_and_reset_peak().allocations
     devices.close()
 
     assert after == (before + 1, before + 1)

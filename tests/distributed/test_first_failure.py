@@ -5,7 +5,7 @@ from written_ranks import Rank
 
 import memprof
 from memprof.common.units import GIB, MIB
-from memprof.recording.schema import Composition, Failure, HostSample, Settings
+from memprof.recording.schema import Composition, Failure, HostSample, SettingsEvent
 
 BROKEN_PIPE = "RuntimeError: [7] is setting up NCCL communicator, but got error: Broken pipe"
 LIMIT = 200 * GIB
@@ -110,7 +110,7 @@ def test_a_sharded_7b_model_that_fails_in_its_first_update(tmp_path):
     )
     settings = {"framework": "Trainer", "model": "llama", "fsdp": True, "weight_dtype": "float32"}
     for rank in (0, 1):
-        written = Rank(tmp_path, rank).event(Settings({**settings, "bf16": True}), 1)
+        written = Rank(tmp_path, rank).event(SettingsEvent({**settings, "bf16": True}), 1)
         written.event(failure, 9).end(10, "oom", phase="optimizer_init")
     (finding,) = verdict_on(tmp_path)[2]
     details = dict(finding._details)

@@ -40,7 +40,7 @@ class Rank:
         return self
 
     def vanish(self, at, phase="forward", **figures):
-        self.writer.set_slot(schema.Slot(STARTED + at, self.steps, phase, **figures))
+        self.writer.set_heartbeat(schema.Heartbeat(STARTED + at, self.steps, phase, **figures))
         self.writer.close()
         return self.path
 

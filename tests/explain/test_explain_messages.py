@@ -5,7 +5,7 @@ from made_logs import GIB, MIB, oom
 
 from memprof.oom.advice import OomFacts, advise
 from memprof.oom.cause import cause_of, reason
-from memprof.oom.message import Figures, parse_message
+from memprof.oom.message import OomSizes, parse_message
 from memprof.oom.text import fix_text
 
 OLD = "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 2; 16.00 GiB total capacity; "
@@ -153,7 +153,7 @@ sizes = st.none() | st.integers(0, 80 * 1024).map(lambda n: n * MIB)
 SIZED = ("requested", "capacity", "allocated", "reserved", "free", "allowed", "process", "others")
 
 
-@given(st.builds(Figures, **dict.fromkeys(SIZED, sizes)))
+@given(st.builds(OomSizes, **dict.fromkeys(SIZED, sizes)))
 def test_any_figures_get_a_verdict_and_fragmentation_covers_the_request(figures):
     cause = cause_of(figures)
     assert reason(cause, figures).endswith(".")

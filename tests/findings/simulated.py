@@ -17,9 +17,9 @@ class SimulatedRun:
     def __init__(self, state=14 * GIB, capacity=80 * GIB, name="cuda:0", settings=None):
         self.state, self.steps, self.rss, self.retries, self.cache = state, 0, 4 * GIB, 0, 0
         self._parser = Parser(schema.Header(schema.FORMAT, "elsewhere", 1, time.time()))
-        self._next_look, self._seen, self._listed, self.floor = 2, None, set(), state
+        self._next_scan, self._seen, self._listed, self.floor = 2, None, set(), state
         self.event(schema.Device(0, name, None, capacity))
-        self.event(schema.Settings(settings or {}))
+        self.event(schema.SettingsEvent(settings or {}))
 
     def event(self, event):
         event.step, event.time = self.steps, float(self.steps)
@@ -40,9 +40,9 @@ class SimulatedRun:
         reserved = [peak + self.cache] * 2
         phases = [FORWARD, peak, peak, *reserved, 0, BACKWARD, peak, self.floor, *reserved, 0]
         self._parser.feed(encode_row([*head, self.retries, *phases]))
-        if self.steps == self._next_look:
-            self._look(holders, fills or {})
-            self._next_look = 8 if self.steps == 2 else self.steps + max(4, self.steps // 4)
+        if self.steps == self._next_scan:
+            self._scan(holders, fills or {})
+            self._next_scan = 8 if self.steps == 2 else self.steps + max(4, self.steps // 4)
 
     def evaluate(self, peak, **details):
         self._parser.feed(encode_row([1, 0, self.steps, EVAL, peak, self.floor, peak, peak, 0]))
@@ -58,7 +58,7 @@ class SimulatedRun:
     def warnings(self):
         return [finding for finding in self.findings() if finding.severity != "note"]
 
-    def _look(self, holders, fills):
+    def _scan(self, holders, fills):
         listed = []
         for path, amounts in holders.items() if self._seen is not None else ():
             before = self._seen.get(path, (0, 0))
@@ -69,4 +69,4 @@ class SimulatedRun:
                 )
                 self._listed.add(path)
         self._seen = dict(holders)
-        self.event(schema.Look(0, listed))
+        self.event(schema.ScanEvent(0, listed))

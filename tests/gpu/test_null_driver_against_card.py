@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import memprof
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.simulate import null_driver
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -39,7 +39,9 @@ def test_each_phase_peaks_alike(null_driver_variables, tmp_path, name):
     real = torch.cuda.get_device_properties(0)
     if real.total_memory < 15 << 30:
         pytest.skip("needs 16 GB")
-    twin = null_driver.card_variables(Card(real.name, real.total_memory, (real.major, real.minor)))
+    twin = null_driver.card_variables(
+        GpuSpec(real.name, real.total_memory, (real.major, real.minor))
+    )
 
     on_card = peaks(tmp_path / "card", script, arguments, {})
     simulated = peaks(tmp_path / "null", script, arguments, {**null_driver_variables, **twin})

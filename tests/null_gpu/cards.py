@@ -5,7 +5,7 @@ import os
 import sys
 
 from memprof.oom.limits import TYPICAL_CONTEXT
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.simulate import null_driver
 
 ROOMY = 79 << 30
@@ -14,7 +14,7 @@ SMALL_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE
 
 
 def card_variables(capacity=ROOMY, devices=1, others=0, capability=(8, 0)):
-    card = Card("Null GPU", capacity + TYPICAL_CONTEXT + others, capability)
+    card = GpuSpec("Null GPU", capacity + TYPICAL_CONTEXT + others, capability)
     return null_driver.card_variables(card, devices, others)
 
 

@@ -54,13 +54,13 @@ def live(program):
 
 
 def planned(program):
-    from memprof.planning.dry.fake.allocation_log import Ledger
-    from memprof.planning.dry.script.phase_tracker import Watcher
+    from memprof.planning.dry.fake.allocation_log import AllocationLog
+    from memprof.planning.dry.script.phase_tracker import ScriptPhaseTracker
 
-    log = Ledger()
-    Watcher(log, contextlib.nullcontext(), stop=sys.exit).install()
+    log = AllocationLog()
+    ScriptPhaseTracker(log, contextlib.nullcontext(), stop=sys.exit).install()
     exec(START + program, {})
-    return [stretch.phase for stretch in log.trace.stretches]
+    return [span.phase for span in log.trace.spans]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import memprof
 from memprof.common.errors import InputError
 from memprof.common.units import format_size, parse_size
 from memprof.recording import schema
-from memprof.recording.codec import decode, encode_event, encode_row, encode_slot
+from memprof.recording.codec import decode, encode_event, encode_heartbeat, encode_row
 from memprof.recording.reader import Reader
 from memprof.recording.redact import redact_arguments, redact_text
 from memprof.recording.writer import Writer
@@ -35,16 +35,16 @@ def floors_in(recording):
     return [floor for series in recording.devices for floor in series.floor.tolist()]
 
 
-@given(st.builds(schema.Look, sizes, st.lists(holders, max_size=3), st.booleans(), step=sizes))
+@given(st.builds(schema.ScanEvent, sizes, st.lists(holders, max_size=3), st.booleans(), step=sizes))
 def test_events_survive_the_round_trip(event):
-    assert decode(schema.Look, json.loads(encode_event(event))) == event
+    assert decode(schema.ScanEvent, json.loads(encode_event(event))) == event
 
 
-@given(st.builds(schema.Slot, st.just(1.9e9), sizes, text, sizes, sizes, sizes, sizes))
-def test_the_slot_always_has_the_same_width(slot):
-    line = encode_slot(slot)
-    assert len(line) == schema.SLOT_BYTES
-    assert slot.phase.startswith(json.loads(line)["phase"])
+@given(st.builds(schema.Heartbeat, st.just(1.9e9), sizes, text, sizes, sizes, sizes, sizes))
+def test_the_slot_always_has_the_same_width(heartbeat):
+    line = encode_heartbeat(heartbeat)
+    assert len(line) == schema.HEARTBEAT_BYTES
+    assert heartbeat.phase.startswith(json.loads(line)["phase"])
 
 
 @given(st.lists(sizes, min_size=1, max_size=12), st.data())

@@ -63,7 +63,7 @@ class Script:
         return self
 
     def at(self, phase, **figures):
-        self.writer.set_slot(schema.Slot(self.now, self.step, phase, **figures))
+        self.writer.set_heartbeat(schema.Heartbeat(self.now, self.step, phase, **figures))
         self.writer.tend()
 
     def end(self, status="finished", **fields):
@@ -90,7 +90,9 @@ class Script:
 def fine_tune(folder, steps=300, *, leak=0, eval_peak=9 * GIB, activations=5 * GIB, **options):
     """A Trainer-like run with everything that a report can show. It is left open."""
     script = Script(folder, **options)
-    script.event(schema.Settings({"per_device_train_batch_size": 4, "bf16": True, "torch": "2.13"}))
+    script.event(
+        schema.SettingsEvent({"per_device_train_batch_size": 4, "bf16": True, "torch": "2.13"})
+    )
     script.between({"setup": (2 * GIB, 2 * GIB)})
     floor = 6 * GIB
     for step in range(1, steps + 1):

@@ -130,7 +130,7 @@ def test_users_text_stays_text(visit, tmp_path):
     script = Script(tmp_path / "run", argv=[MARKUP, "x" * 500], cwd=MARKUP)
     script.train(20, extra={MARKUP: (20 * GIB, GIB), "$\\bad$<b>": (GIB, GIB)})
     script.event(schema.Modules(0, [schema.ModuleUse(MARKUP, MARKUP, 1, 1, 1, 1)]))
-    script.event(schema.Settings({MARKUP: MARKUP}))
+    script.event(schema.SettingsEvent({MARKUP: MARKUP}))
     script.event(schema.Notice(MARKUP))
     site = schema.Site(MARKUP, 1, MARKUP, MARKUP, MARKUP)
     finding = leak_finding(summary=MARKUP, holder=MARKUP + "y" * 300, fix=MARKUP, sites=[site])

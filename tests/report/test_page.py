@@ -151,7 +151,7 @@ def test_the_largest_page_is_under_two_mebibytes(tmp_path):
             script.between({"eval": (floor + int(noise.integers(9 * GIB)), floor)})
         modules = [schema.ModuleUse(f"block.{n}", "Block", 1, n, n, n) for n in range(2000)]
         script.event(schema.Modules(0, modules if rank < 8 else []))
-        script.event(schema.Settings({f"key{n}": "x" * 900 for n in range(500 * (rank == 0))}))
+        script.event(schema.SettingsEvent({f"key{n}": "x" * 900 for n in range(500 * (rank == 0))}))
         script.end()
     findings = [leak_finding(kind="batch_spike", _rows=(0, 799))] * 500
     html = render_page(analysis_of(tmp_path, findings))

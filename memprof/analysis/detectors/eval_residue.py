@@ -73,7 +73,7 @@ def _left_by(track: Track, evaluations: np.ndarray, series: DeviceSeries) -> int
         return None
     first = int(np.argmax(changed))
     size = track.bytes[first + 1] - track.bytes[first]
-    # The floor must have stepped up at that evaluation, and not merely between the two looks.
+    # The floor must have stepped up at that evaluation, and not merely between the two scans.
     for row in evaluations[before[first] : before[first + 1]][:64].tolist():
         after = series.floor[row + 1 : row + 1 + WINDOW].min()
         if size > 0 and after - series.floor[max(row - WINDOW, 0) + 1 : row + 2].min() > size / 2:

@@ -33,7 +33,7 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     ]
     if not measured:
         return
-    # The earliest of the worst: it is the one that was looked into.
+    # Of those near the worst, take the earliest: only early ones have a holder and lines.
     worst = max(peak - normal for _, peak, normal in measured)
     evaluation, peak, normal = next(
         (m for m in measured if m[1] - m[2] >= 0.95 * worst), measured[0]
@@ -49,8 +49,8 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     holder = evaluation.holder or next((e.holder for e in evaluations if e.holder), None)
     is_trainers = holder is None or holder.scope.endswith("_loop()")
     cause, why, fix = _explain(evaluation, peak, normal, is_trainers, recording, series)
-    is_users_pile = cause in ("gradients_on", "outputs_accumulate")
-    if not is_users_pile and cause != "logits_accumulate":
+    user_keeps_them = cause in ("gradients_on", "outputs_accumulate")
+    if not user_keeps_them and cause != "logits_accumulate":
         holder = None
     when = f" after step {evaluation.step:,}" if evaluation.row else ""
     compared = "the training peak" if len(series) else "what one batch needs"
@@ -67,7 +67,7 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
         step=evaluation.step,
         bytes=peak - normal,
         sites=(holder.sites if holder else []) or evaluation.sites,
-        holder=holder.path if holder and is_users_pile else None,
+        holder=holder.path if holder and user_keeps_them else None,
         _rows=(max(evaluation.row - 10, 0), evaluation.row + 10),
     )
 
@@ -94,16 +94,20 @@ def _explain(
     settings = recording.settings
     rise = peak - evaluation.start_allocated
     one_batch = min(evaluation.batch_peak or 0, rise)
-    piles_up = evaluation.batches > 2 and 3 * evaluation.piled > rise and rise > 1.3 * one_batch
+    keeps_outputs = (
+        evaluation.batches > 2 and 3 * evaluation.piled > rise and rise > 1.3 * one_batch
+    )
     saves = f"Saves about {format_size(rise - one_batch)}."
     if evaluation.gradients_on:
-        saves = saves if piles_up else "That frees each layer's activations as it goes."
-        why = "because gradients are on" + (" and every batch's graph is kept" if piles_up else "")
+        saves = saves if keeps_outputs else "That frees each layer's activations as it goes."
+        why = "because gradients are on" + (
+            " and every batch's graph is kept" if keeps_outputs else ""
+        )
         return "gradients_on", why, f"Evaluate under `torch.no_grad()`. {saves}"
-    if piles_up and settings.get("framework") == "Trainer" and is_trainers:
+    if keeps_outputs and settings.get("framework") == "Trainer" and is_trainers:
         fix = _logits_fix(settings, series.device.name, evaluation.entry, rise - one_batch)
         return "logits_accumulate", "because Trainer keeps the logits of every batch", fix
-    if piles_up:
+    if keeps_outputs:
         elsewhere = "" if series.device.name == "cpu" else ", or move it to host RAM with `.cpu()`"
         fix = f"Reduce each batch's output to what the metric needs{elsewhere}. {saves}"
         return "outputs_accumulate", "because every batch's output is kept", fix
@@ -160,7 +164,7 @@ def _logits_fix(settings: dict[str, Any], device: str, entry: str | None, saving
     if settings.get("batch_eval_metrics") is False and entry != "predict":
         fixes.append("If the metric needs logits, use `batch_eval_metrics=True`.")
     if device != "cpu" and not settings.get("eval_accumulation_steps"):
-        fixes.append("`eval_accumulation_steps=1` only moves the pile to host RAM.")
+        fixes.append("`eval_accumulation_steps=1` only moves the kept logits to host RAM.")
     return " ".join(fixes)
 
 

@@ -1,4 +1,4 @@
-"""Decides whether a holder is really growing without bound, and at what rate and rhythm."""
+"""Decides whether a holder is really growing without bound, and at what rate and period."""
 
 import math
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ SLOWED = 0.4
 @dataclass
 class Growth:
     track: Track
-    rows: Ints  # of the looks since it last shrank
+    rows: Ints  # of the scans since it last shrank
     sizes: Ints
-    amounts: Ints  # what the rhythm is read from: tensors, bytes or nodes
+    amounts: Ints  # what the period is read from: tensors, bytes or nodes
     onset: int
     period: int | None  # 1 is every step, None is irregular
     per_step: float  # of `sizes`
@@ -31,21 +31,21 @@ class Growth:
 
     @property
     def rose(self) -> tuple[int, ...]:
-        """The looks at which it was found larger."""
+        """The scans at which it was found larger."""
         return tuple(self.rows[1:][np.diff(self.amounts) > 0].tolist())
 
 
 class _Rhythm(NamedTuple):
     period: int | None
     onset: int
-    rises: int  # between the first look and the last
+    rises: int  # between the first scan and the last
     patience: int  # steps without a rise after which it has stopped
 
 
 def growth_of(
     track: Track, series: DeviceSeries, least_rises: int = LEAST_RISES, of_nodes: bool = False
 ) -> Growth | None:
-    """None unless the holder has kept growing, up to the end, for no innocent reason."""
+    """None unless the holder grew up to the end, and not because of larger batches or a move."""
     counts_up = of_nodes or _rises(_trailing(track.tensors)) >= least_rises
     values = track.nodes if of_nodes else track.tensors if counts_up else track.bytes
     start = len(values) - len(_trailing(values))
@@ -98,14 +98,14 @@ def _rises(values: list[int]) -> int:
     return sum(after > before for before, after in zip(values, values[1:], strict=False))
 
 
-def _signal(series: DeviceSeries, counts_up: bool, last_look: int) -> Ints:
+def _signal(series: DeviceSeries, counts_up: bool, last_scan: int) -> Ints:
     """The per-step total that shows this growth best. Block counts ignore the batch's shape."""
     signal = series.blocks if counts_up and series.blocks.max() > 0 else series.floor
     known = np.flatnonzero(signal >= 0)
     if len(known) in (0, len(signal)):
         return signal
     # Without the CPU counter only some steps are measured. The gaps must not look like pauses.
-    rows = np.arange(max(known[-1], last_look) + 1)
+    rows = np.arange(max(known[-1], last_scan) + 1)
     return np.interp(rows, known, signal[known]).astype(np.int64)
 
 
@@ -130,8 +130,8 @@ def _only_moves(rows: Ints, amounts: Ints, signal: Ints) -> bool:
 
 
 def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:
-    """Looks are exact but sparse, and the per-step total is dense but mixes every holder. So the
-    total proposes periods, and the looks must bear one out.
+    """Scans are exact but rare, and the per-step total is frequent but mixes every holder. So
+    the total proposes periods, and the scans must confirm one.
     """
     increments, first, last = np.diff(amounts), int(rows[0]), int(rows[-1])
     changes = np.diff(signal[first : last + 1])
@@ -142,7 +142,7 @@ def _rhythm(rows: Ints, amounts: Ints, signal: Ints) -> _Rhythm:
     rate = increments[-1] / (last - rows[-2])
     is_steady = rate > 0 and _in_proportion(increments[1:], np.diff(rows)[1:])
     if is_steady and (changes[rows[1] - first :] > 0).mean() > 0.8:
-        candidates = set()  # evenly spaced looks would bear out any period that divides them
+        candidates = set()  # evenly spaced scans would confirm any period that divides them
     for period, start in sorted(c for c in candidates if c[0] > 1):
         due = np.arange(start, len(jumped), period)
         counts = np.diff(np.searchsorted(due, rows - first, side="right"))
@@ -179,7 +179,7 @@ def _has_stopped(
     signal: Ints | None,
     counts_up: bool,
 ) -> bool:
-    """Whether it levelled off or was emptied, as seen by the looks or in the steps after them."""
+    """Whether it levelled off or was emptied, as seen by the scans or in the steps after them."""
     last_rise = int(rows[1:][np.diff(amounts) > 0][-1])
     if rows[-1] - last_rise > rhythm.patience:
         return True

@@ -37,9 +37,9 @@ def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Find
     is_explained = series.device.name == "cpu" and (leaking or has_garbage(recording, series))
     is_first = series is recording.devices[0]
     trend = _rss_trend(recording, series) if is_first and not is_explained else None
-    if is_first and (piles := list(find_host_tensor_leaks(recording))):
-        yield from piles
-        if trend and 3 * sum(pile.bytes_per_step or 0 for pile in piles) >= trend[1]:
+    if is_first and (tensor_leaks := list(find_host_tensor_leaks(recording))):
+        yield from tensor_leaks
+        if trend and 3 * sum(leak.bytes_per_step or 0 for leak in tensor_leaks) >= trend[1]:
             trend = None  # malloc wastes some beside each tensor that is kept
     if trend is None:
         if chain is not None:

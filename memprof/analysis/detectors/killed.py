@@ -36,7 +36,7 @@ def find_host_kill(
     victim = "a DataLoader worker" if lost_worker else "the process"
     if recording.header.world_size > 1:
         victim = f"{victim} of rank {recording.rank}" if lost_worker else f"rank {recording.rank}"
-    step = failing_step(recording.slot.step if recording.slot else 0, phase)
+    step = failing_step(recording.heartbeat.step if recording.heartbeat else 0, phase)
     evidence = "The kernel counted an OOM kill at that moment."
     if not is_counted:
         evidence = "SIGKILL leaves no message; `dmesg` or the scheduler's log can confirm it."
@@ -45,8 +45,10 @@ def find_host_kill(
         cause_row("host_oom", evidence),
         ("host", f"{memory}; this process held {format_size(rss)}{_neighbours(neighbours)}"),
     ]
-    if recording.slot and recording.slot.reserved:
-        allocated, reserved = map(format_size, (recording.slot.allocated, recording.slot.reserved))
+    if recording.heartbeat and recording.heartbeat.reserved:
+        allocated, reserved = map(
+            format_size, (recording.heartbeat.allocated, recording.heartbeat.reserved)
+        )
         details.append(("device", f"{allocated} allocated, {reserved} reserved, when last read"))
     trains_on_cpu = any(series.device.name == "cpu" for series in recording.devices)
     is_training = trains_on_cpu and phase in ("forward", "backward", "optimizer_step")
@@ -106,13 +108,13 @@ def find_lost_peers(first: Recording, run: list[Recording]) -> Iterator[Finding]
 
 
 def _last_seen(recording: Recording, sample: HostSample) -> tuple[int | None, int]:
-    slot = recording.slot
-    if slot is None or slot.host_used is None:
+    heartbeat = recording.heartbeat
+    if heartbeat is None or heartbeat.host_used is None:
         return sample.used, sample.rss
     if recording.end is not None:  # a killed worker's memory is free again by the end
         recent = [s.used or 0 for s in _recent_samples(recording)]
-        return max([slot.host_used, *recent]), slot.rss or sample.rss
-    return slot.host_used, slot.rss or sample.rss
+        return max([heartbeat.host_used, *recent]), heartbeat.rss or sample.rss
+    return heartbeat.host_used, heartbeat.rss or sample.rss
 
 
 def _was_full(recording: Recording, used: int | None, limit: int | None) -> bool:

@@ -64,7 +64,7 @@ def grouped(growths: list[Growth]) -> list[list[Growth]]:
 
 
 def grows_in_eval(growth: Growth, series: DeviceSeries) -> bool:
-    """Whether it grew between just those looks that have an evaluation between them."""
+    """Whether it grew between just those scans that have an evaluation between them."""
     track = growth.track
     if "eval" not in series.phases or "weights" in track.traits or growth.period == 1:
         return False
@@ -82,7 +82,7 @@ def _fits_when_full(growth: Growth, recording: Recording, series: DeviceSeries) 
 
 
 def _named(growth: Growth, tracks: list[Track], series: DeviceSeries) -> Growth:
-    """What no walk reached is put down to a growing graph: some nodes hide what they keep."""
+    """Blames a growing autograd graph for memory that no scan reached: nodes can hide tensors."""
     if not growth.track.path:
         graphs = [t for t in tracks if t.path and growth_of(t, series, of_nodes=True)]
         if len(graphs) == 1:
@@ -129,11 +129,11 @@ def leak_finding(
         summary = f"Leak: {_rate_in_words(rate, main.period)}{where}."
         fix = leak_advice.leak_fix(track, main.counts_up, device)
     others = [growth.track.path for growth in group[1:] if growth.track.path != track.path]
-    since_last_look = len(series) - 1 - int(main.rows[-1])
+    since_last_scan = len(series) - 1 - int(main.rows[-1])
     if main.period:
-        since_last_look += (int(main.rows[-1]) - main.onset) % main.period
-        since_last_look -= since_last_look % main.period
-    size = round(sum(growth.total for growth in group) + rate * since_last_look)
+        since_last_scan += (int(main.rows[-1]) - main.onset) % main.period
+        since_last_scan -= since_last_scan % main.period
+    size = round(sum(growth.total for growth in group) + rate * since_last_scan)
     return Finding(
         kind="eval_residue" if in_eval else "leak",
         severity=severity,
@@ -165,7 +165,7 @@ def _rate_in_words(rate: float, period: int | None) -> str:
 
 
 def _phase(group: list[Growth], series: DeviceSeries) -> str | None:
-    """The allocating line's phase, unless a phase that lines cannot tell keeps just this much."""
+    """The allocating line's phase, unless another phase's net growth matches the leak's."""
     growth, total = group[0], sum(member.total for member in group)
     first, last = int(growth.rows[0]), int(growth.rows[-1])
 
@@ -175,10 +175,10 @@ def _phase(group: list[Growth], series: DeviceSeries) -> str | None:
         return bool(abs(kept - total) <= 0.25 * total)
 
     phase = growth.track.phase
-    # A step's own phases free each other's tensors, so what they keep says nothing.
+    # Forward, backward and the update free each other's tensors, so ignore their net growth.
     unsure = PHASES if phase else (*TRAINING_PHASES, "other")
     candidates = [name for name in series.phases if name not in unsure]
-    if phase in OPTIMIZER_PHASES:  # both have the same lines
+    if phase in OPTIMIZER_PHASES:  # a line cannot tell these two apart
         candidates += [name for name in OPTIMIZER_PHASES if name in series.phases]
     if named := [name for name in candidates if keeps_it(name)]:
         return named[0]

@@ -13,7 +13,7 @@ from memprof.analysis.kinds import KINDS
 from memprof.common.units import count_of, format_size
 from memprof.oom.advice import advise
 from memprof.oom.cause import cause_of, reason
-from memprof.oom.message import Figures
+from memprof.oom.message import OomSizes
 from memprof.oom.text import (
     cause_row,
     fix_text,
@@ -25,11 +25,11 @@ from memprof.oom.text import (
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import BETWEEN_STEPS, Composition, Failure
 
-_SIZES = {field.name for field in dataclasses.fields(Figures)} - {"backend"}
+_SIZES = {field.name for field in dataclasses.fields(OomSizes)} - {"backend"}
 
 
 @dataclass
-class PileUp:
+class PriorGrowth:
     """Memory that piled up before a failure, and was enough to cause it."""
 
     text: str
@@ -46,9 +46,9 @@ def find_ooms(recording: Recording, others: list[Finding]) -> Iterator[Finding]:
         yield _survived(failures, recording)
 
 
-def figures_of(failure: Failure) -> Figures:
+def figures_of(failure: Failure) -> OomSizes:
     sizes = {name: size for name, size in failure.figures.items() if name in _SIZES}
-    return Figures(backend=failure.backend, **sizes)
+    return OomSizes(backend=failure.backend, **sizes)
 
 
 def failing_step(finished: int, phase: str | None) -> int | None:
@@ -71,7 +71,7 @@ def during(phase: str | None, step: int | None = None) -> str:
 
 def growth_behind(
     recording: Recording, device: str | None, others: list[Finding], least: int
-) -> PileUp | None:
+) -> PriorGrowth | None:
     """What grew by `least` bytes or more on the device that ran out."""
     causes = [
         finding
@@ -86,7 +86,7 @@ def growth_behind(
         main = max(causes, key=lambda finding: finding.bytes or 0)
         main.severity = "error"
         where = f" in {main.holder}" if main.holder else ""
-        return PileUp(
+        return PriorGrowth(
             f"{format_size(main.bytes)} had piled up{where}; that has a finding of its own.",
             f"Cure the leak. {main.fix or ''}".strip(),
             main.holder,
@@ -95,7 +95,7 @@ def growth_behind(
     return None if series is None else _unattributed_growth(series, least)
 
 
-def _unattributed_growth(series: DeviceSeries, least: int) -> PileUp | None:
+def _unattributed_growth(series: DeviceSeries, least: int) -> PriorGrowth | None:
     """A fast leak ends the run before it can be traced to a holder."""
     created = series.phases.get("optimizer_init")
     first = max(int(created.rows.max()), 0) if created is not None else 0
@@ -105,7 +105,7 @@ def _unattributed_growth(series: DeviceSeries, least: int) -> PileUp | None:
         return None
     if 2 * rises.max() > rises.sum() + np.median(rises):  # one jump is no trend
         return None
-    return PileUp(
+    return PriorGrowth(
         f"What stays allocated between steps rose at each of the last {len(rises):,}, by "
         f"{format_size(rises.sum())} in all. The run ended before a holder was found.",
         "Look for a list or a running total that keeps tensors from every step; a smaller batch "
@@ -198,13 +198,13 @@ def _cause(failure: Failure, recording: Recording) -> str:
     return cause if cause in ("capacity", "other_process") else "unknown"
 
 
-def _shortfall(figures: Figures) -> int:
+def _shortfall(figures: OomSizes) -> int:
     """How much less in use would have let the request through, with room for the rest of a step."""
     limit, allocated = figures.allowed or figures.capacity or 0, figures.allocated or 0
     return max(allocated + (figures.requested or 0) - limit, allocated // 10, 1)
 
 
-def _reason(cause: str, figures: Figures) -> str:
+def _reason(cause: str, figures: OomSizes) -> str:
     if cause == "capacity" and cause_of(figures) == "fragmentation":
         return "The cache is fragmented too, but weights, gradients and optimizer state cannot fit."
     if cause != "host_oom":

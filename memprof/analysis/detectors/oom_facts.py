@@ -7,14 +7,14 @@ from memprof.common.units import format_size
 from memprof.oom import advice
 from memprof.oom.advice import OomFacts
 from memprof.oom.limits import FULL_OF_TENSORS
-from memprof.oom.message import Figures
+from memprof.oom.message import OomSizes
 from memprof.oom.optimizer_state import FP32, TrainingState, gpu_counts
 from memprof.recording.model import Recording
 from memprof.recording.schema import Failure
 from memprof.recording.settings import EVAL_BATCH, uses_checkpointing
 
 
-def facts_of(failure: Failure, figures: Figures, cause: str, recording: Recording) -> OomFacts:
+def facts_of(failure: Failure, figures: OomSizes, cause: str, recording: Recording) -> OomFacts:
     filled, settings = failure.composition, recording.settings
     # `torch.cat` copies the outputs kept so far, so they count twice.
     needed = max(filled.activations if filled else 0, figures.requested or 0)

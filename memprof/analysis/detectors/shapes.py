@@ -7,6 +7,8 @@ from memprof.recording.schema import Shapes
 
 
 class GrownInput(NamedTuple):
+    """The input that grew most between two batches."""
+
     name: str
     shape: list[int]
     usual: list[int]
@@ -26,7 +28,7 @@ class GrownInput(NamedTuple):
 
 
 def most_grown_input(shapes: Shapes, usual: Shapes) -> GrownInput | None:
-    """Input by input, since a long text is nothing beside an image's pixels."""
+    """Compares each input by itself: in a total, an image would hide a longer text."""
     inputs = [
         GrownInput(name, shape, usual.get(name) or shape) for name, shape in shapes.items() if shape
     ]

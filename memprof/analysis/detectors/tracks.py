@@ -1,14 +1,14 @@
-"""Each holder's history over a run's looks."""
+"""Each holder's history over a run's heap scans."""
 
 from dataclasses import dataclass, field
 
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import Holder, Look, Site
+from memprof.recording.schema import Holder, ScanEvent, Site
 
 
 @dataclass
 class Track:
-    """Parallel lists, with an entry for each look. An empty path is what no walk reached."""
+    """Parallel lists, with an entry for each scan. An empty path is what no scan reached."""
 
     path: str
     scope: str
@@ -39,11 +39,11 @@ class Track:
 def tracks_of(recording: Recording, series: DeviceSeries) -> list[Track]:
     tracks: dict[tuple[str, str], Track] = {}
     previous_row = None
-    for look in recording.all(Look, series.device.index):
-        row = look.row - 1
+    for scan in recording.all(ScanEvent, series.device.index):
+        row = scan.row - 1
         if not 0 <= row < len(series):
             continue
-        for holder in look.holders:
+        for holder in scan.holders:
             track = tracks.setdefault((holder.scope, holder.path), Track(holder.path, holder.scope))
             if previous_row is not None and holder.was and len(holder.was) == 3:
                 track._add(previous_row, *holder.was)

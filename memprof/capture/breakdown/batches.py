@@ -3,10 +3,11 @@
 import math
 
 from memprof.capture.core import tensors
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import PEAK
 from memprof.capture.core.stacks import calling_sites, current_stack
-from memprof.capture.phases.machine import Inputs, Totals
+from memprof.capture.phases.machine import Totals
+from memprof.capture.phases.model_calls import Inputs
 from memprof.recording import schema
 from memprof.sources.source import Stack
 
@@ -15,11 +16,13 @@ NEW_PEAK = 1.02
 
 
 class BatchWatch:
-    def __init__(self, journal: Journal) -> None:
+    """Knows this step's input shapes, and the largest batch so far."""
+
+    def __init__(self, event_log: EventLog) -> None:
         self.inputs: schema.Shapes = {}  # of this step's largest pass
         self.elements = 0  # in all of this step's passes
         self.sites: list[schema.Site] = []  # of a large batch's activations
-        self._journal = journal
+        self._event_log = event_log
         self._input_elements = self._largest_in_step = self._most_elements = self._peak = 0
         self._largest_inputs: schema.Shapes = {}
         self._stack: Stack = ()
@@ -38,12 +41,14 @@ class BatchWatch:
         return is_large
 
     def write_if_notable(self, totals: Totals) -> None:
-        passes = (totals[phase] for phase in ("forward", "backward") if phase in totals)
-        peak = max((values[PEAK] for stretch in passes for values in stretch.values()), default=0)
-        if self._journal.rows == 1 or peak > self._peak * NEW_PEAK > 0:
+        model_calls = (totals[phase] for phase in ("forward", "backward") if phase in totals)
+        peak = max(
+            (values[PEAK] for interval in model_calls for values in interval.values()), default=0
+        )
+        if self._event_log.rows == 1 or peak > self._peak * NEW_PEAK > 0:
             self._peak = peak
             sites = {(s.file, s.line): s for s in (*self.sites[:2], *calling_sites(self._stack))}
-            self._journal.event(schema.Batch(self.inputs, list(sites.values())))
+            self._event_log.event(schema.Batch(self.inputs, list(sites.values())))
         self.sites = []
 
     def step_ended(self) -> None:
@@ -54,7 +59,7 @@ class BatchWatch:
 
 
 def _outgrows(shapes: schema.Shapes, largest: schema.Shapes) -> bool:
-    """Input by input, since a long text is nothing beside an image's pixels."""
+    """Compares each input by itself: in a total, an image would hide a longer text."""
     return any(
         math.prod(shape) > LARGE_BATCH * math.prod(largest.get(name, [0]))
         for name, shape in shapes.items()

@@ -1,8 +1,8 @@
 """What fills a device at a peak: parameters, gradients, optimizer state, activations, other."""
 
-from memprof.capture.core.event_log import Journal
-from memprof.capture.core.meter import END, PEAK, Meter, Stretch
-from memprof.capture.core.model_state import State, count_state
+from memprof.capture.core.event_log import EventLog
+from memprof.capture.core.meter import END, PEAK, Interval, Meter
+from memprof.capture.core.model_state import ModelState, count_state
 from memprof.capture.core.models import Models
 from memprof.recording.schema import Composition
 
@@ -14,7 +14,7 @@ def compose(
     name: str,
     phase: str,
     total: int,
-    state: State,
+    state: ModelState,
     *,
     gradients: int | None = None,
     resting: int | None = None,
@@ -41,17 +41,17 @@ def compose(
     return Composition(device, phase, parameters, gradients, optimizer_state, left, other)
 
 
-class Composer:
+class PeakBreakdown:
     """Writes a Composition whenever a device reaches a new peak."""
 
-    def __init__(self, journal: Journal, meter: Meter, models: Models) -> None:
-        self._journal = journal
+    def __init__(self, event_log: EventLog, meter: Meter, models: Models) -> None:
+        self._event_log = event_log
         self._meter = meter
         self._models = models
         self._highest: dict[int, int] = {}
         # From the last sampled step: counting every step's state would cost too much.
-        self._before_pass: State | None = None
-        self._before_update: State | None = None
+        self._before_pass: ModelState | None = None
+        self._before_update: ModelState | None = None
         self._resting: dict[int, int] = {}
 
     def sample_before_pass(self) -> None:
@@ -63,7 +63,9 @@ class Composer:
     def pass_began(self) -> None:
         self._resting = {index: now.allocated for index, now in self._meter.latest.items()}
 
-    def step_ended(self, totals: dict[str, Stretch], gradients_in_backward: dict[str, int]) -> None:
+    def step_ended(
+        self, totals: dict[str, Interval], gradients_in_backward: dict[str, int]
+    ) -> None:
         for device, source in self._meter.sources.items():
             peaks = {phase: _top(s[device]) for phase, s in totals.items() if device in s}
             if not peaks or not self._is_new_peak(device, max(peaks.values())):
@@ -78,23 +80,23 @@ class Composer:
                 state = self._state()
                 if phase.startswith("optimizer") and self._before_update is not None:
                     gradients = self._before_update.gradients[name]
-            self._journal.event(
+            self._event_log.event(
                 compose(
                     device, name, phase, peaks[phase], state, gradients=gradients, resting=resting
                 )
             )
 
-    def between_steps(self, phase: str, stretch: Stretch, start: dict[int, int]) -> None:
-        for device, values in stretch.items():
+    def between_steps(self, phase: str, interval: Interval, start: dict[int, int]) -> None:
+        for device, values in interval.items():
             source = self._meter.sources.get(device)
             if source is not None and self._is_new_peak(device, _top(values)):
                 state, resting = self._state(), start.get(device)
-                self._journal.event(
+                self._event_log.event(
                     compose(device, source.name, phase, _top(values), state, resting=resting)
                 )
 
     def now(
-        self, device: int, phase: str, total: int, state: State, start: int | None
+        self, device: int, phase: str, total: int, state: ModelState, start: int | None
     ) -> Composition:
         """In the middle of a phase. `start` is the level at which an evaluation began."""
         name = self._meter.sources[device].name
@@ -108,7 +110,11 @@ class Composer:
 
     def _at_most_local(self, gradients: int | None, name: str) -> int | None:
         """FSDP and ZeRO free each whole gradient soon after it arrives, and keep a shard."""
-        if gradients is None or self._before_update is None or self._journal.header.world_size < 2:
+        if (
+            gradients is None
+            or self._before_update is None
+            or self._event_log.header.world_size < 2
+        ):
             return gradients
         return min(gradients, self._before_update.gradients[name] or gradients)
 
@@ -118,8 +124,8 @@ class Composer:
         self._highest[device] = peak
         return True
 
-    def _state(self) -> State:
-        state = count_state(self._models, self._journal.rows)
+    def _state(self) -> ModelState:
+        state = count_state(self._models, self._event_log.rows)
         state.storages.clear()
         return state
 

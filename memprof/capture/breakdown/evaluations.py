@@ -2,46 +2,48 @@
 
 from collections import Counter
 
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import END, END_RESERVED, PEAK
 from memprof.capture.core.stacks import calling_sites
-from memprof.capture.phases.model_calls import Passes
+from memprof.capture.phases.model_calls import ModelCalls
 from memprof.recording import schema
 
 EVALUATIONS_IN_FULL = 8
 
 
 class EvaluationLog:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    """Writes Evaluation events."""
+
+    def __init__(self, event_log: EventLog) -> None:
+        self._event_log = event_log
         self._count: Counter[int] = Counter()
         self._peaks: dict[int, int] = {}
 
-    def write(self, passes: Passes, device: int, values: list[int]) -> None:
+    def write(self, model_calls: ModelCalls, device: int, values: list[int]) -> None:
         """Rows say when every evaluation ran. Details go in for the first few, and new peaks."""
         self._count[device] += 1
         is_higher = values[PEAK] > self._peaks.get(device, 0) * 1.02
-        if device not in passes.start or values[END] < 0:
+        if device not in model_calls.start or values[END] < 0:
             return
         if self._count[device] > EVALUATIONS_IN_FULL and not is_higher:
             return
         self._peaks[device] = max(self._peaks.get(device, 0), values[PEAK])
-        start, has_reserve = passes.start[device], values[END_RESERVED] >= 0
-        self._journal.event(
+        start, has_reserve = model_calls.start[device], values[END_RESERVED] >= 0
+        self._event_log.event(
             schema.Evaluation(
                 device=device,
-                batches=passes.batches,
+                batches=model_calls.batches,
                 start_allocated=start.allocated,
                 end_allocated=values[END],
                 peak_allocated=values[PEAK] if values[PEAK] >= 0 else None,
-                batch_peak=passes.batch_peak.get(device),
-                piled=passes.piled.get(device, 0),
+                batch_peak=model_calls.batch_peak.get(device),
+                piled=model_calls.kept_outputs.get(device, 0),
                 start_reserved=start.reserved if has_reserve else None,
                 end_reserved=values[END_RESERVED] if has_reserve else None,
-                gradients_on=passes.gradients_on and passes.mode != "train",
-                shapes=passes.shapes,
-                sites=calling_sites(passes.stack),
-                holder=passes.holders.get(device),
-                entry=passes.entry,
+                gradients_on=model_calls.gradients_on and model_calls.mode != "train",
+                shapes=model_calls.shapes,
+                sites=calling_sites(model_calls.stack),
+                holder=model_calls.holders.get(device),
+                entry=model_calls.entry,
             )
         )

@@ -1,4 +1,4 @@
-"""A close look at a few steps: memory per module, and when in backward the gradients arrive."""
+"""Measures a few steps closely: memory per module, and when in backward the gradients arrive."""
 
 import re
 from collections import Counter
@@ -9,9 +9,9 @@ import torch
 
 from memprof.capture.core import tensors
 from memprof.capture.core.attributes import class_name
-from memprof.capture.core.meter import END, PEAK, Meter, Stretch
-from memprof.capture.core.model_state import State, count_state, local_parts
-from memprof.capture.core.models import Known, Models, parameters_of
+from memprof.capture.core.meter import END, PEAK, Interval, Meter
+from memprof.capture.core.model_state import ModelState, count_state, local_parts
+from memprof.capture.core.models import Models, TrackedObject, parameters_of
 from memprof.capture.phases.machine import PhaseMachine
 from memprof.recording.schema import Modules, ModuleUse
 from memprof.sources import torch_private
@@ -39,7 +39,9 @@ class Output:
     device: str
 
 
-class Sampler:
+class ModuleMemory:
+    """Measures each submodule's forward, and the gradients' arrival, in a few steps."""
+
     def __init__(self, machine: PhaseMachine, meter: Meter, models: Models) -> None:
         self.active = False
         self.row = 0
@@ -50,7 +52,7 @@ class Sampler:
         self._models = models
         self._open: list[_Call] = []
         self._calls = 0
-        self._roots: dict[int, Known] = {}
+        self._roots: dict[int, TrackedObject] = {}
         self._kept: Counter[tuple[int, int]] = Counter()  # by module id and device
         self._rises: dict[tuple[int, int], int] = {}
         self._handles: list[Any] = []
@@ -63,7 +65,7 @@ class Sampler:
         """Only the first micro-batch, whose activations are one batch's."""
         if not self.active or self._backwards or self._calls >= MOST_CALLS:
             return False
-        return self._machine.passes is not None and self._machine.phase != "eval"
+        return self._machine.model_calls is not None and self._machine.phase != "eval"
 
     @property
     def in_first_micro_batches(self) -> bool:
@@ -97,31 +99,31 @@ class Sampler:
         self._calls += 1
         if self._calls > MOST_CALLS or (not outermost and not self._open):
             return False
-        stretch = self._split()
-        self._open.append(_Call(id(module), {d: values[END] for d, values in stretch.items()}))
+        interval = self._split()
+        self._open.append(_Call(id(module), {d: values[END] for d, values in interval.items()}))
         return True
 
     def module_ends(self, output: Any) -> None:
         if not self._open:
             return
-        stretch = self._split()
+        interval = self._split()
         call = self._open.pop()
         for device, start in call.start.items():
-            if device in stretch and start >= 0:
+            if device in interval and start >= 0:
                 key = (call.key, device)
-                self._kept[key] += stretch[device][END] - start
+                self._kept[key] += interval[device][END] - start
                 if call.highest[device] >= 0:
                     self._rises[key] = max(self._rises.get(key, 0), call.highest[device] - start)
-        passes = self._machine.passes
-        if not self._open and passes is not None and passes.mode != "no_gradients":
+        model_calls = self._machine.model_calls
+        if not self._open and model_calls is not None and model_calls.mode != "no_gradients":
             self.outputs = _describe(output) or self.outputs
 
-    def _split(self) -> Stretch:
-        stretch = self._machine.split()
+    def _split(self) -> Interval:
+        interval = self._machine.split()
         for call in self._open:
-            for device, values in stretch.items():
+            for device, values in interval.items():
                 call.highest[device] = max(call.highest.get(device, -1), values[PEAK])
-        return stretch
+        return interval
 
     # Backward
 
@@ -205,7 +207,7 @@ def _named_modules(root: Any, with_prefix: bool) -> list[tuple[str, Any]]:
 
 
 def _weight_bytes(module: Any, device: str) -> int:
-    state = State()
+    state = ModelState()
     with torch_private.no_torch_function():
         parts = [part for p in parameters_of(module) for part in local_parts(p)]
         state.count(state.parameters, parts)

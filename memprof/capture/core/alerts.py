@@ -1,7 +1,7 @@
-"""Says each finding once, while there is still time. The final report may withdraw it."""
+"""Prints each finding once during the run. The final report may withdraw it."""
 
 from memprof.analysis.kinds import KINDS
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.event_log import EventLog
 from memprof.common.budget import Budget
 from memprof.common.messages import warn
 from memprof.common.units import MIB
@@ -12,17 +12,17 @@ HOST_GROWTH = 64 * MIB
 
 
 def _evidence_needed(kind: str, cause: str) -> int:
-    """Steps to wait before saying it. A cache or a list may be about to stop growing."""
+    """Steps of growth to see before printing it. A cache or a list may be about to level off."""
     if not KINDS[kind].needs_time:
         return 0
     return 100 if cause in ("cache", "container") else 30
 
 
 class Alerts:
-    """Runs the detectors on the recent past, but only after something that could be a finding."""
+    """Runs the detectors on recent events, but only after something that could be a finding."""
 
-    def __init__(self, journal: Journal, budget: Budget) -> None:
-        self._journal = journal
+    def __init__(self, event_log: EventLog, budget: Budget) -> None:
+        self._event_log = event_log
         self._budget = budget
         self._said: set[object] = set()
         self._said_holders: set[str] = set()
@@ -31,16 +31,16 @@ class Alerts:
         self._retries = 0
 
     def step_ended(self, peak: int, highest_before: int, retries: int, rss: int) -> None:
-        if self._journal.rows > 2 and peak > SPIKE * highest_before:
+        if self._event_log.rows > 2 and peak > SPIKE * highest_before:
             self._review_in(STEPS_AFTER_SPIKE)
-        if self._rss is None or self._journal.rows <= 2:
+        if self._rss is None or self._event_log.rows <= 2:
             self._rss = rss
         if retries > 2 * self._retries or rss - self._rss > max(HOST_GROWTH, self._rss // 20):
             self._retries, self._rss = max(retries, self._retries), rss
             self._review_in(0)
 
     def holder_grew(self, path: str, times: int) -> None:
-        if (times >= 2 or self._journal.rows > 8) and path not in self._said_holders:
+        if (times >= 2 or self._event_log.rows > 8) and path not in self._said_holders:
             self._review_in(0 if times >= 2 else STEPS_AFTER_SPIKE)
 
     def evaluation_ended(self, peak: int, training_peak: int) -> None:
@@ -48,20 +48,20 @@ class Alerts:
             self._review_in(0)
 
     def review_if_due(self) -> None:
-        is_due = self._due_row is not None and self._journal.rows >= self._due_row
+        is_due = self._due_row is not None and self._event_log.rows >= self._due_row
         if is_due and self._budget.is_left:
             self._due_row = None
             self.review()
 
     def review(self) -> None:
-        if self._journal.header.rank:
+        if self._event_log.header.rank:
             return
         from memprof.analysis.detectors.registry import findings_of
         from memprof.analysis.finding import identity, in_order
         from memprof.analysis.finding_text import format_finding
 
         with self._budget.charged():
-            findings = in_order(findings_of(self._journal.recent()))
+            findings = in_order(findings_of(self._event_log.recent()))
         for finding in findings:
             first, last = finding._rows or (0, 0)
             is_early = last - first < _evidence_needed(finding.kind, finding.cause)
@@ -76,5 +76,5 @@ class Alerts:
             warn(format_finding(finding))
 
     def _review_in(self, steps: int) -> None:
-        row = self._journal.rows + steps
+        row = self._event_log.rows + steps
         self._due_row = row if self._due_row is None else min(self._due_row, row)

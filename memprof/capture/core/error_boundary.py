@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Guard:
+class ErrorBoundary:
     """Runs one part of the profiler, one call at a time, until its first error."""
 
     def __init__(

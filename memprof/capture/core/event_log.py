@@ -1,4 +1,4 @@
-"""The one way into the recording. It also keeps the recent past, for warnings during the run."""
+"""Writes events and rows, and keeps the recent ones for warnings during the run."""
 
 import time
 from collections import deque
@@ -14,10 +14,18 @@ if TYPE_CHECKING:
 
 MOST_PHASES = 64
 RECENT_BYTES = 4 * 2**20
-_DECLARATIONS = (schema.Device, schema.PhaseName, schema.Identity, schema.Settings, schema.Modules)
+_DECLARATIONS = (
+    schema.Device,
+    schema.PhaseName,
+    schema.Identity,
+    schema.SettingsEvent,
+    schema.Modules,
+)
 
 
-class Journal:
+class EventLog:
+    """Everything that goes into the recording passes through here."""
+
     def __init__(self, writer: Writer, header: schema.Header) -> None:
         self.writer = writer
         self.header = header
@@ -36,7 +44,7 @@ class Journal:
     def phase_index(self, name: str) -> int:
         if name not in self._phases:
             if len(self._phases) >= MOST_PHASES:
-                self.notice(f"Phase names after the first {MOST_PHASES} are booked as `other`.")
+                self.notice(f"Phase names after the first {MOST_PHASES} are recorded as `other`.")
                 return self._phases["other"]
             self._phases[name] = len(self._phases)
             self.event(schema.PhaseName(self._phases[name], name))
@@ -58,7 +66,7 @@ class Journal:
             self._remember(line)
 
     def sample(self, event: schema.Event) -> None:
-        """An event from the background thread, which leaves the recent past alone."""
+        """Writes an event from the heartbeat's thread. It is not kept for live warnings."""
         self.writer.append(self._stamped(event))
 
     def write_rows(self, lines: bytes) -> None:

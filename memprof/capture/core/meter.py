@@ -1,4 +1,4 @@
-"""Reads every device in use, and cuts time into stretches with their own peaks."""
+"""Reads every device in use. The time between two resets of the peak is an interval."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,20 +7,20 @@ import torch
 
 from memprof.capture.core import tensors
 from memprof.capture.core.attributes import all_instances
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.event_log import EventLog
 from memprof.recording.schema import Device
 from memprof.sources import torch_private
 from memprof.sources.accelerator import AcceleratorDevices, accelerator_kind
-from memprof.sources.cpu import CensusSource, CpuSource
+from memprof.sources.cpu import CpuSource, HeapScanSource
 from memprof.sources.cuda import CudaDevices, gpu_may_appear
 from memprof.sources.source import Blocks, Reading, Source
 
 # By device index: the values of schema.PHASE_COLUMNS.
-Stretch = dict[int, list[int]]
+Interval = dict[int, list[int]]
 PEAK, END, PEAK_RESERVED, END_RESERVED, NET = range(5)
 
 
-def extend(earlier: Stretch, later: Stretch) -> None:
+def extend(earlier: Interval, later: Interval) -> None:
     for device, values in later.items():
         totals = earlier.get(device)
         if totals is None:
@@ -35,11 +35,11 @@ def extend(earlier: Stretch, later: Stretch) -> None:
             )
 
 
-def highest_by_device(totals: dict[str, Stretch]) -> dict[int, int]:
+def highest_by_device(totals: dict[str, Interval]) -> dict[int, int]:
     """Where peaks are unknown, the end of a phase is the highest point seen."""
     highest: dict[int, int] = {}
-    for stretch in totals.values():
-        for device, values in stretch.items():
+    for interval in totals.values():
+        for device, values in interval.items():
             highest[device] = max(highest.get(device, 0), values[PEAK], values[END])
     return highest
 
@@ -53,18 +53,18 @@ class Meter:
     """Decides which devices are measured, and reads them."""
 
     def __init__(
-        self, journal: Journal, host_limit: int, census: Callable[[], tuple[int, int]]
+        self, event_log: EventLog, host_limit: int, count_tensors: Callable[[], tuple[int, int]]
     ) -> None:
         self.sources: dict[int, Source] = {}
         # The same, and in a run on an accelerator also its CPU tensors, which have no phases.
         self.watched: dict[int, Source] = {}
         self.latest: dict[int, Reading] = {}
         self.host_index: int | None = None
-        self._journal = journal
+        self._event_log = event_log
         self._host_limit = host_limit
-        self._census = census
+        self._count_tensors = count_tensors
         self._gpus = _accelerator()
-        self._cpu: CpuSource | CensusSource | None = None
+        self._cpu: CpuSource | HeapScanSource | None = None
         self._host: CpuSource | None = None
         self._declared: set[int] = set()
         self._tracing = self._inputs_bypass_counter = self._cpu_has_model = False
@@ -81,10 +81,10 @@ class Meter:
     def find_gpus(self, in_use: Iterable[str] = ()) -> None:
         for source in self._gpus.new_sources(in_use):
             self._add(source)
-            if not self._cpu_has_model and not self._journal.rows:
+            if not self._cpu_has_model and not self._event_log.rows:
                 self._stop_cpu()
         if self._gpus.shortfall:
-            self._journal.notice(self._gpus.shortfall)
+            self._event_log.notice(self._gpus.shortfall)
 
     def model_runs_on(self, devices: set[str]) -> None:
         """Called with the devices of each new model's parameters."""
@@ -94,13 +94,13 @@ class Meter:
         if accelerators and not self.has_gpu:
             self._unmeasured = min(name for name in devices if name.startswith(min(accelerators)))
             if not self._gpus.shortfall:
-                self._journal.notice(
+                self._event_log.notice(
                     f"The {min(accelerators)} device is not supported, so its memory is not "
                     "measured. Steps and host memory are still recorded."
                 )
         if accelerators:
             self._stop_cpu()
-        elif "cpu" in kinds and (not self.has_gpu or not self._journal.rows):
+        elif "cpu" in kinds and (not self.has_gpu or not self._event_log.rows):
             self._cpu_has_model = True
             if self._cpu is None:
                 self._start_cpu()
@@ -109,7 +109,7 @@ class Meter:
         """Takes the measurements that are made once a step."""
         self._gpus.step_ended()
         if self.host_index is None and self._cpu is None and self.has_gpu:
-            self.host_index = self._journal.device_index("host")
+            self.host_index = self._event_log.device_index("host")
             self._host = CpuSource.start(self._host_limit)
             if self._host is not None:
                 self._host.trace(self._tracing)
@@ -132,8 +132,8 @@ class Meter:
             self.adopt(all_instances(torch.Tensor))
 
     def adopt_inputs(self, inputs: list[tuple[str, Any]]) -> None:
-        """Batches from workers or NumPy bypass the counter. If the first do not, none will."""
-        if self._inputs_bypass_counter or self._journal.rows < 4:
+        """Batches from workers or NumPy bypass the counter. Stop checking if the first do not."""
+        if self._inputs_bypass_counter or self._event_log.rows < 4:
             self._inputs_bypass_counter |= self.adopt(tensor for _, tensor in inputs)
 
     def adopt(self, found: Iterable[Any]) -> bool:
@@ -147,20 +147,20 @@ class Meter:
                             was_missed |= self._cpu.adopt(storage)
         return was_missed
 
-    def cut(self, ends_step: bool = False) -> Stretch:
-        if not self.sources or self._journal.rows < 2:
+    def read_and_reset_peak(self, ends_step: bool = False) -> Interval:
+        if not self.sources or self._event_log.rows < 2:
             self.find_gpus()
-        stretch = {}
+        interval = {}
         for index, source in self.sources.items():
-            now = source.cut()
-            if type(source) is CensusSource and (ends_step or self._journal.rows < 2):
-                now = source.count(self._journal.rows)
+            now = source.read_and_reset_peak()
+            if type(source) is HeapScanSource and (ends_step or self._event_log.rows < 2):
+                now = source.count(self._event_log.rows)
             allocated, reserved, requested, peak, peak_reserved, _, _, _ = now
             before = self.latest[index].requested
             net = requested - before if before >= 0 <= requested else 0
-            stretch[index] = [peak, allocated, peak_reserved, reserved, net]
+            interval[index] = [peak, allocated, peak_reserved, reserved, net]
             self.latest[index] = now
-        return stretch
+        return interval
 
     def read(self) -> dict[int, Reading]:
         return {index: source.read() for index, source in list(self.sources.items())}
@@ -169,22 +169,24 @@ class Meter:
         return [source.peek() for source in self.sources.values()]
 
     def declare(self, index: int) -> None:
-        """A device enters the recording with its first row; the CPU may be dropped before that."""
+        """Writes the device's event before its first row. Until then the CPU can be dropped."""
         if index not in self._declared:
             self._declared.add(index)
             source, is_host = self.watched[index], index == self.host_index
-            self._journal.event(Device(index, source.name, source.model, source.capacity, is_host))
-            if isinstance(source, CensusSource):
-                self._journal.notice(
+            self._event_log.event(
+                Device(index, source.name, source.model, source.capacity, is_host)
+            )
+            if isinstance(source, HeapScanSource):
+                self._event_log.notice(
                     "The C counter is not available (it needs Linux, and a C compiler at install "
                     "time), so CPU peaks and allocating lines are unknown."
                 )
 
     def declare_unmeasured(self) -> int:
-        index = self._journal.device_index(self._unmeasured)
+        index = self._event_log.device_index(self._unmeasured)
         if index not in self._declared:
             self._declared.add(index)
-            self._journal.event(Device(index, self._unmeasured))
+            self._event_log.event(Device(index, self._unmeasured))
         return index
 
     def trace(self, on: bool) -> None:
@@ -201,7 +203,7 @@ class Meter:
         self.sources, self.watched = {}, {}
 
     def _add(self, source: Source) -> None:
-        index = self._journal.device_index(source.name)
+        index = self._event_log.device_index(source.name)
         self.latest[index] = source.read()
         self.sources = {**self.sources, index: source}  # replaced whole: other threads read it
         self.watched = {**self.watched, index: source}
@@ -209,8 +211,8 @@ class Meter:
             source.trace(True)
 
     def _start_cpu(self) -> None:
-        self._cpu = CpuSource.start(self._host_limit) or CensusSource(
-            self._census, self._host_limit
+        self._cpu = CpuSource.start(self._host_limit) or HeapScanSource(
+            self._count_tensors, self._host_limit
         )
         self.adopt_everything()
         self._add(self._cpu)

@@ -17,7 +17,7 @@ _ADAM_HOMES = ("torch.optim.adam", "torch.optim.adamw", "deepspeed.ops.adam.")
 
 
 @dataclass
-class State:
+class ModelState:
     """Bytes by device name, with each storage counted once."""
 
     parameters: Counter[str] = field(default_factory=Counter)
@@ -43,9 +43,9 @@ class State:
                     category[key[0]] += storage.nbytes()
 
 
-def count_state(models: Models, row: int, search: bool = False) -> State:
+def count_state(models: Models, row: int, search: bool = False) -> ModelState:
     """With `search`, also what has not run yet, which takes a pass over every object."""
-    state = State(foreign=models.trained_elsewhere())
+    state = ModelState(foreign=models.trained_elsewhere())
     with torch_private.no_torch_function():
         modules, wrappers = models.modules(row), models.zero_wrappers(row)
         optimizers = models.optimizers(row)
@@ -92,7 +92,7 @@ def local_parts(parameter: Any) -> list[Any]:
     return [parameter, shard] if tensors.is_tensor(shard) else [parameter]
 
 
-def _count_state_of(optimizer: Any, state: State) -> None:
+def _count_state_of(optimizer: Any, state: ModelState) -> None:
     """A list in an optimizer's state can grow for ever, unless it is bounded as L-BFGS's is."""
     attributes = instance_dict(optimizer)
     is_bounded = "history_size" in attributes.get("defaults", {})

@@ -17,8 +17,8 @@ IDLE_STEPS = 16  # after this long unused, a model is just more tensors that som
 
 
 @dataclass(eq=False)
-class Known(ModelHistory):
-    """A module that was called from outside any other, or an optimizer that stepped."""
+class TrackedObject(ModelHistory):
+    """A weak record of an optimizer, or of a module that was called from outside any other."""
 
     ref: "weakref.ref[Any]"
     last_row: int = 0
@@ -31,16 +31,18 @@ def parameters_of(module: Any) -> Iterator[Any]:
 
 
 class Models:
+    """Finds the models and optimizers that are in use, without keeping any alive."""
+
     def __init__(self) -> None:
         # By id: a user's class may define __eq__ or __hash__.
-        self._modules: dict[int, Known] = {}
-        self._optimizers: dict[int, Known] = {}
-        self._zero: dict[int, Known] = {}
+        self._modules: dict[int, TrackedObject] = {}
+        self._optimizers: dict[int, TrackedObject] = {}
+        self._zero: dict[int, TrackedObject] = {}
 
-    def find(self, module: Any) -> Known | None:
+    def find(self, module: Any) -> TrackedObject | None:
         return self._modules.get(id(module))
 
-    def add(self, module: Any) -> Known:
+    def add(self, module: Any) -> TrackedObject:
         known = _register(self._modules, module)
         _read_weights(known, module)
         return known
@@ -100,18 +102,18 @@ def optimized_by(optimizer: Any) -> list[Any]:
     return [p for group in groups for p in group.get("params", ()) if tensors.is_tensor(p)]
 
 
-def _register(table: dict[int, Known], thing: Any) -> Known:
+def _register(table: dict[int, TrackedObject], thing: Any) -> TrackedObject:
     key = id(thing)
-    table[key] = Known(weakref.ref(thing, lambda _: table.pop(key, None)))
+    table[key] = TrackedObject(weakref.ref(thing, lambda _: table.pop(key, None)))
     return table[key]
 
 
-def _read_weights(known: Known, module: Any) -> None:
+def _read_weights(known: TrackedObject, module: Any) -> None:
     with torch_private.no_torch_function():
         trains = [tensors.requires_grad(p) for p in parameters_of(module)]
     known.has_weights, known.trainable = bool(trains), any(trains)
 
 
-def _in_use(table: dict[int, Known], row: int) -> list[Any]:
+def _in_use(table: dict[int, TrackedObject], row: int) -> list[Any]:
     recent = (k.ref() for k in list(table.values()) if row - k.last_row <= IDLE_STEPS)
     return [thing for thing in recent if thing is not None]

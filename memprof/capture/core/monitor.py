@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, cast
 
-from memprof.capture.core.error_boundary import Guard
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.error_boundary import ErrorBoundary
+from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.launch_info import place_in_process_group
 from memprof.common.heartbeat_thread import mark_heartbeat_thread
 from memprof.common.units import GIB, MIB
-from memprof.recording.schema import DriverSample, HostSample, Identity, Slot
+from memprof.recording.schema import DriverSample, Heartbeat, HostSample, Identity
 from memprof.sources.host import Host
 from memprof.sources.nvml import DriverReading, Nvml
 from memprof.sources.source import Reading
@@ -31,13 +31,13 @@ _SMALLEST_CHANGE = 16 * MIB
 class Monitor:
     """Keeps the heartbeat fresh. It sees a GPU's counters only as training last read them."""
 
-    def __init__(self, journal: Journal, host: Host, guard: Guard) -> None:
+    def __init__(self, event_log: EventLog, host: Host, boundary: ErrorBoundary) -> None:
         self.meter: Meter | None = None
         self.on_beat: Callable[[], None] | None = None
-        self._journal = journal
+        self._event_log = event_log
         self._host = host
-        self._guard = guard
-        self._slot = Slot(time.time(), journal.step, "setup")
+        self._boundary = boundary
+        self._heartbeat = Heartbeat(time.time(), event_log.step, "setup")
         self._stopping = threading.Event()
         self._thread = threading.Thread(
             target=self._beat_until_stopped, name="memprof", daemon=True
@@ -52,10 +52,10 @@ class Monitor:
         self._unconfirmed: dict[int, tuple[DriverReading, Reading, int]] = {}
         self._pause = BEAT_SECONDS
         self._knows_rank = False
-        self._place = (journal.header.rank, journal.header.world_size)
+        self._place = (event_log.header.rank, event_log.header.world_size)
 
     def start(self) -> None:
-        self._guard.run(self._beat)
+        self._boundary.run(self._beat)
         self._thread.start()
 
     def stop(self) -> None:
@@ -64,28 +64,28 @@ class Monitor:
             self._thread.join(2 * BEAT_SECONDS)
         if not self._thread.is_alive():
             self._host_written_at = 0.0
-            self._guard.run(self._sample_host)
+            self._boundary.run(self._sample_host)
             for index, source in self._gpus():
-                self._guard.run(
-                    self._write_if_fuller, self._guard.run(self.driver_sample, index, source)
+                self._boundary.run(
+                    self._write_if_fuller, self._boundary.run(self.driver_sample, index, source)
                 )
             if self._nvml is not None:
                 self._nvml.close()
 
     def show(self, phase: str) -> None:
-        slot, now = self._slot, time.time()
-        slot.step, slot.phase = self._journal.step, phase
-        if 0 <= now - slot.time < FIGURES_FRESH_SECONDS and self._journal.rows >= 2:
+        heartbeat, now = self._heartbeat, time.time()
+        heartbeat.step, heartbeat.phase = self._event_log.step, phase
+        if 0 <= now - heartbeat.time < FIGURES_FRESH_SECONDS and self._event_log.rows >= 2:
             # In so short a step each write counts, and `other` is mostly over at once. If it
             # lasts, the next beat writes it.
             if phase != "other":
-                self._journal.writer.set_phase(slot.step, phase)
+                self._event_log.writer.set_phase(heartbeat.step, phase)
             return
-        slot.time = now
+        heartbeat.time = now
         if self.meter is not None:
             self._show_fullest(self.meter.latest.values())
-        self._journal.writer.set_slot(slot)
-        if not self._knows_rank and self._journal.rows < 2:
+        self._event_log.writer.set_heartbeat(heartbeat)
+        if not self._knows_rank and self._event_log.rows < 2:
             self._look_up_rank()
 
     def _look_up_rank(self) -> None:
@@ -93,9 +93,9 @@ class Monitor:
         if not self._knows_rank and (place := place_in_process_group()):
             self._knows_rank = True
             if place != self._place:
-                header = self._journal.header
+                header = self._event_log.header
                 header.rank, header.world_size = place
-                self._journal.sample(Identity(*place))
+                self._event_log.sample(Identity(*place))
 
     def driver_sample(self, index: int, source: "CudaSource") -> DriverSample | None:
         """For the program's own threads, which may read the allocator."""
@@ -117,8 +117,8 @@ class Monitor:
     def _beat_until_stopped(self) -> None:
         mark_heartbeat_thread()
         while not self._stopping.wait(self._pause):
-            self._guard.run(self._beat)
-            self._guard.run(self._journal.writer.tend)
+            self._boundary.run(self._beat)
+            self._boundary.run(self._event_log.writer.tend)
             if self.on_beat is not None:
                 self.on_beat()
 
@@ -128,22 +128,22 @@ class Monitor:
         if self.meter is not None:  # a phase can last minutes, and a kill can come at any point
             self._show_fullest(self.meter.peek())
         self._look_up_rank()
-        self._slot.time = time.time()
-        self._journal.writer.set_slot(self._slot)
+        self._heartbeat.time = time.time()
+        self._event_log.writer.set_heartbeat(self._heartbeat)
 
     def _show_fullest(self, readings: Iterable[Reading]) -> None:
         fullest = max(readings, default=None)
         if fullest is not None and fullest.allocated >= 0:
-            self._slot.allocated = fullest.allocated
-            self._slot.reserved = fullest.reserved if fullest.reserved >= 0 else None
+            self._heartbeat.allocated = fullest.allocated
+            self._heartbeat.reserved = fullest.reserved if fullest.reserved >= 0 else None
 
     def _sample_host(self) -> None:
         host = self._host.read()
         # The last reading before an OOM kill is the only evidence of it, so it has to be fresh.
         seconds_left = (host.limit - host.used) / _FASTEST_GROWTH
         self._pause = min(max(seconds_left, FASTEST_BEAT_SECONDS), BEAT_SECONDS)
-        self._slot.rss, self._slot.host_used = self._host.rss(), host.used
-        self._write_if_news(HostSample(self._slot.rss, *host, self._host.shared_rss()))
+        self._heartbeat.rss, self._heartbeat.host_used = self._host.rss(), host.used
+        self._write_if_news(HostSample(self._heartbeat.rss, *host, self._host.shared_rss()))
 
     def _sample_driver(self) -> None:
         """NVML's figures count once a later reading shows that the reserve had not changed."""
@@ -161,7 +161,7 @@ class Monitor:
                     self._unconfirmed[index] = (reading, now, changes)
 
     def _write_if_news(self, sample: HostSample) -> None:
-        """New highs at once, other changes once a minute: a week must not add up to much."""
+        """Writes new highs at once, and other changes once a minute, to keep long runs small."""
         last, level = self._last_host, sample.rss + (sample.used or 0)
         step = max(_SMALLEST_CHANGE, level // 50)
         if last is not None and last.oom_kills == sample.oom_kills:
@@ -171,9 +171,9 @@ class Monitor:
                 return
         self._last_host, self._host_written_at = dataclasses.replace(sample), time.monotonic()
         self._highest_host = max(self._highest_host, level)
-        self._journal.sample(sample)
+        self._event_log.sample(sample)
 
     def _write_if_fuller(self, sample: DriverSample | None) -> None:
         if sample is not None and sample.used > self._fullest.get(sample.device, 0):
             self._fullest[sample.device] = sample.used + _SMALLEST_CHANGE
-            self._journal.sample(sample)
+            self._event_log.sample(sample)

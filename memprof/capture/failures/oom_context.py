@@ -1,4 +1,4 @@
-"""The part of a post-mortem that needs torch: the device, what filled it, and a snapshot."""
+"""The part of an OOM's record that needs torch: the device, what filled it, and a snapshot."""
 
 import contextlib
 import dataclasses
@@ -10,32 +10,34 @@ from typing import Any
 import torch
 
 from memprof.capture.core.attributes import class_name, instance_dict
-from memprof.capture.core.error_boundary import Guard
+from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.core.model_state import count_state
 from memprof.capture.core.monitor import Monitor
 from memprof.capture.core.stacks import without_own_frames
 from memprof.capture.failures import exceptions, oom_frames
 from memprof.capture.failures.measures import measures_in, shard_count
 from memprof.capture.recorder import Recorder
-from memprof.oom.message import Figures, Message, sizes_of
+from memprof.oom.message import Message, OomSizes, sizes_of
 from memprof.recording.schema import Failure
 from memprof.sources.cuda import CudaSource
 from memprof.sources.source import Stack
 
 
-class Autopsy:
-    def __init__(self, recorder: Recorder, monitor: Monitor, guard: Guard) -> None:
-        """With its own guard, so that a fault here leaves the failure itself recorded."""
+class OomContext:
+    """Adds the device's figures, the failing module and a snapshot to a Failure."""
+
+    def __init__(self, recorder: Recorder, monitor: Monitor, boundary: ErrorBoundary) -> None:
+        """It has its own error boundary, so that a fault here leaves the failure recorded."""
         self._recorder = recorder
         self._monitor = monitor
-        self._guard = guard
+        self._boundary = boundary
 
     def complete(self, failure: Failure, error: BaseException, message: Message) -> None:
-        self._guard.run(self._describe_device, failure, error, message)
-        self._guard.run(self._describe_place, failure, error, message)
+        self._boundary.run(self._describe_device, failure, error, message)
+        self._boundary.run(self._describe_place, failure, error, message)
 
     def save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
-        return self._guard.run(self._save_snapshot, failure, stack, path) or False
+        return self._boundary.run(self._save_snapshot, failure, stack, path) or False
 
     def _describe_device(self, failure: Failure, error: BaseException, message: Message) -> None:
         recorder = self._recorder
@@ -52,20 +54,28 @@ class Autopsy:
             failure.figures = sizes_of(figures)
         elif now.allocated >= 0:
             failure.figures["allocated"] = now.allocated
-        passes = recorder.machine.passes if failure.phase == "eval" else None
-        # Until an update has succeeded, the optimizer and even the model may be strangers.
+        model_calls = recorder.machine.model_calls if failure.phase == "eval" else None
+        # Before the first optimizer step, our hooks may not have seen the optimizer or the model.
+        # Search the heap for them.
         is_early = not recorder.rows or failure.phase == "optimizer_init"
         state = count_state(recorder.models, recorder.rows, search=is_early)
         # The message has the figure from before unwinding freed the failing operator's scratch.
         if (total := failure.figures.get("allocated")) is not None:
-            start = passes.start[index].allocated if passes and index in passes.start else None
-            failure.composition = recorder.composer.now(index, failure.phase, total, state, start)
+            start = (
+                model_calls.start[index].allocated
+                if model_calls and index in model_calls.start
+                else None
+            )
+            failure.composition = recorder.breakdown.now(index, failure.phase, total, state, start)
         failure.trainable = state.trainable[source.name] or None
         failure.weight_width = state.weight_width
-        self._guard.run(self._describe_measures, failure, error, state.optimizers)
+        self._boundary.run(self._describe_measures, failure, error, state.optimizers)
         failure.state_to_come = state.to_come[source.name] or None
-        if passes is not None:
-            failure.piled, failure.gradients_on = passes.piled.get(index, 0), passes.gradients_on
+        if model_calls is not None:
+            failure.piled, failure.gradients_on = (
+                model_calls.kept_outputs.get(index, 0),
+                model_calls.gradients_on,
+            )
 
     def _describe_measures(self, failure: Failure, error: BaseException, unused: list[Any]) -> None:
         """`unused` are optimizers that may not have stepped yet."""
@@ -85,12 +95,14 @@ class Autopsy:
         if optimizer := oom_frames.optimizer_of(frames) or next(reversed(optimizers), None):
             failure.optimizer = class_name(type(optimizer))
             failure.is_fused = _is_fused(optimizer)
-        passes = recorder.machine.passes
+        model_calls = recorder.machine.model_calls
         if failure.phase != "backward":  # where a module is only being recomputed
             failure.shapes = oom_frames.batch_of(frames)
         if not failure.shapes and failure.phase != "setup":
-            is_eval = failure.phase == "eval" and passes is not None
-            failure.shapes = passes.shapes if passes and is_eval else recorder.batches.inputs
+            is_eval = failure.phase == "eval" and model_calls is not None
+            failure.shapes = (
+                model_calls.shapes if model_calls and is_eval else recorder.batches.inputs
+            )
 
     def _failing_device(self, message: Message) -> int | None:
         sources, backend = self._recorder.meter.sources, message.figures.backend
@@ -105,7 +117,7 @@ class Autopsy:
             default=None,
         )
 
-    def _cuda_figures(self, index: int, source: CudaSource, message: Message) -> Figures:
+    def _cuda_figures(self, index: int, source: CudaSource, message: Message) -> OomSizes:
         """The message's figures, made exact or completed by the counters and by NVML."""
         figures, now = message.figures, source.read_torchs_own()
         total = torch.cuda.get_device_properties(source.index).total_memory

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.stacks import calling_sites
 from memprof.capture.failures import exceptions
 from memprof.oom.message import Message, sizes_of
@@ -15,17 +15,19 @@ from memprof.recording.schema import End, Failure, HostSample
 from memprof.sources.host import Host, address_space_limit
 
 if TYPE_CHECKING:  # it imports torch
-    from memprof.capture.failures.oom_context import Autopsy
+    from memprof.capture.failures.oom_context import OomContext
 
 # A program that skips oversized batches may fail thousands of times.
 _SNAPSHOT_FREE_SECONDS = 2.0
 _SNAPSHOT_SHARE = 0.005
 
 
-class Failures:
-    def __init__(self, journal: Journal, host: Host, current_phase: Callable[[], str]) -> None:
-        self.autopsy: Autopsy | None = None
-        self._journal = journal
+class OomRecorder:
+    """Writes a Failure event for each failed allocation, and says how the run ended."""
+
+    def __init__(self, event_log: EventLog, host: Host, current_phase: Callable[[], str]) -> None:
+        self.oom_context: OomContext | None = None
+        self._event_log = event_log
         self._host = host
         self._current_phase = current_phase
         self._last_error: tuple[object, str] = (None, "")  # its fingerprint and phase
@@ -38,7 +40,7 @@ class Failures:
     @property
     def is_unresolved(self) -> bool:
         """An allocation has failed, and no step has finished since."""
-        return self._latest is not None and self._latest_rows == self._journal.rows
+        return self._latest is not None and self._latest_rows == self._event_log.rows
 
     def saw(self, error: BaseException) -> bool:
         """Call as early as possible, and as often as needed. True if memory caused the error."""
@@ -50,7 +52,7 @@ class Failures:
             return False
         was_recorded = exceptions.fingerprint(found[0]) == self._latest_print
         if was_recorded and not self.is_unresolved and found[0] not in (error, error.__cause__):
-            return False  # training went on inside that one's handler
+            return False  # training went on inside the `except` of that older error
         if not (was_recorded and self.is_unresolved):
             self._record(*found)
         return True
@@ -105,28 +107,32 @@ class Failures:
             sites=calling_sites(exceptions.stack_of(error)),
         )
         self._latest, self._latest_print = failure, exceptions.fingerprint(error)
-        self._latest_rows, self._is_uncaught = self._journal.rows, False
-        if self.autopsy is not None:
-            self.autopsy.complete(failure, error, message)
-            self._save_snapshot(failure, error, self.autopsy)
-        self._journal.sample(HostSample(self._host.rss(), *host))
-        self._journal.event(failure)
-        self._journal.writer.tend()  # a launcher may kill this rank at any moment now
+        self._latest_rows, self._is_uncaught = self._event_log.rows, False
+        if self.oom_context is not None:
+            self.oom_context.complete(failure, error, message)
+            self._save_snapshot(failure, error, self.oom_context)
+        self._event_log.sample(HostSample(self._host.rss(), *host))
+        self._event_log.event(failure)
+        self._event_log.writer.tend()  # a launcher may kill this rank at any moment now
 
-    def _save_snapshot(self, failure: Failure, error: BaseException, autopsy: "Autopsy") -> None:
+    def _save_snapshot(
+        self, failure: Failure, error: BaseException, oom_context: "OomContext"
+    ) -> None:
         started = time.time()
-        elapsed = started - self._journal.header.started
+        elapsed = started - self._event_log.header.started
         if self._snapshot_seconds < _SNAPSHOT_FREE_SECONDS + _SNAPSHOT_SHARE * elapsed:
-            if autopsy.save_snapshot(failure, exceptions.stack_of(error), self._snapshot_path()):
+            if oom_context.save_snapshot(
+                failure, exceptions.stack_of(error), self._snapshot_path()
+            ):
                 failure.snapshot = self._snapshot_path().name
             self._snapshot_seconds += time.time() - started
 
     def _snapshot_path(self) -> Path:
-        return self._journal.writer.path.with_suffix(".pickle")
+        return self._event_log.writer.path.with_suffix(".pickle")
 
 
 def _gives_up(error: BaseException) -> bool:
-    """Ways to end over a failed allocation that has already been handled."""
-    if error.__traceback__ is None:  # never raised: it stands for one that a callback did not see
+    """Whether the program exits because of a failed allocation that it has already caught."""
+    if error.__traceback__ is None:  # never raised: a callback made it for an error that it missed
         return True
     return isinstance(error, SystemExit) or "No executable batch size" in exceptions.text_of(error)

@@ -1,4 +1,4 @@
-"""A census of who holds tensors: a walk from the program's variables to every storage."""
+"""A heap scan: a walk from the program's variables to every tensor's storage."""
 
 import enum
 import re
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from memprof.capture.core import tensors
 from memprof.capture.core.attributes import class_vars, instance_dict
-from memprof.capture.core.model_state import State
+from memprof.capture.core.model_state import ModelState
 from memprof.capture.core.stacks import is_users
 from memprof.capture.holders import roots
 from memprof.capture.holders.references import EACH, Mark, edges_of
@@ -24,7 +24,7 @@ SECONDS_ALLOWED = 2.0
 LONGEST_PATH = 14
 _NUMBER = re.compile(r"\d+")
 _NUMBERED_SIBLINGS = 4
-_CARRIED_GRAPHS = 4  # so few that they are state, such as an LSTM's, and not a history
+_CARRIED_GRAPHS = 4  # so few graphs are carried state, such as an LSTM's, and no history
 _OPAQUE = (
     types.ModuleType,
     types.CodeType,
@@ -49,6 +49,8 @@ class Key(NamedTuple):
 
 @dataclass
 class Held:
+    """What one holder keeps alive on one device."""
+
     bytes: int = 0
     tensors: int = 0
     nodes: int = 0
@@ -69,7 +71,7 @@ class Held:
 
 
 @dataclass
-class Census:
+class HeapScan:
     """Numbers and names only: it refers to no object of the program's."""
 
     holders: dict[str, dict[Key, Held]]  # by device name
@@ -82,7 +84,7 @@ class Census:
 _Path = tuple[Any, str, Mark, int]
 
 
-def take_census(state: State, library_modules: set[str] | None) -> Census:
+def scan_heap(state: ModelState, library_modules: set[str] | None) -> HeapScan:
     """Library modules are many, so only the named ones are searched; None searches them all."""
     walk = _Walk(state)
     frames = roots.running_frames()
@@ -97,11 +99,13 @@ def take_census(state: State, library_modules: set[str] | None) -> Census:
         found = {key.scope for held in walk.holders.values() for key in held} - known
         walk.follow_graphs()
     holders = {device: _finished(held, state) for device, held in walk.holders.items()}
-    return Census(holders, walk.reached, found, walk.complete)
+    return HeapScan(holders, walk.reached, found, walk.complete)
 
 
 class _Walk:
-    def __init__(self, state: State) -> None:
+    """One breadth-first walk over the program's objects."""
+
+    def __init__(self, state: ModelState) -> None:
         self.holders: dict[str, dict[Key, Held]] = {}
         self.reached = {key: n for key, n in state.storages.items() if key not in state.may_leak}
         self.seen: set[int] = set()
@@ -121,7 +125,7 @@ class _Walk:
         self._into_library_classes = False
 
     def follow_graphs(self) -> None:
-        """Oldest first, so that a chain goes to the variable that carries it between steps."""
+        """Oldest graph first, so that a chain of steps is blamed on the variable carrying it."""
         self._graphs.sort(key=lambda graph: graph[0])
         for _, root, path, device in self._graphs:  # grows as graphs lead to more tensors
             held, pending = self._held(device, path), [root]
@@ -251,7 +255,7 @@ def _extended(path: _Path, text: str, mark: Mark) -> _Path:
     return (path, text, mark, path[3] + 1)
 
 
-def _finished(holders: dict[Key, Held], state: State) -> dict[Key, Held]:
+def _finished(holders: dict[Key, Held], state: ModelState) -> dict[Key, Held]:
     """Fold `cache_1`, `cache_2` and so on into `cache_*`, and name what the tensors look like."""
     patterns = {key: Key(key.scope, _NUMBER.sub("*", key.path)) for key in holders}
     siblings = Counter(patterns.values())
@@ -274,6 +278,6 @@ def _finished(holders: dict[Key, Held], state: State) -> dict[Key, Held]:
     return {Key(key.scope, redact_text(key.path[:300])): held for key, held in folded.items()}
 
 
-def _looks_like_weights(held: Held, state: State) -> bool:
+def _looks_like_weights(held: Held, state: ModelState) -> bool:
     matching = [size for shape, size in held.shapes.items() if shape in state.weight_shapes]
     return 2 * len(matching) > len(state.weight_shapes) > 1 and sum(matching) > 0.8 * held.bytes

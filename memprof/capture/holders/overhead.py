@@ -1,8 +1,8 @@
 """Names what a GPU holds besides the program's tensors: workspaces and the pools of graphs."""
 
-from memprof.capture.core.event_log import Journal
+from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import Meter
-from memprof.capture.holders.heap_scan import Census, Held, Key
+from memprof.capture.holders.heap_scan import HeapScan, Held, Key
 from memprof.recording.schema import Overhead
 from memprof.sources.cuda import CudaSource
 
@@ -12,19 +12,19 @@ WORKSPACES = Key("torch", "cuBLAS workspaces")
 class OverheadLog:
     """Writes an Overhead event whenever a device's figures change."""
 
-    def __init__(self, journal: Journal, meter: Meter) -> None:
-        self._journal = journal
+    def __init__(self, event_log: EventLog, meter: Meter) -> None:
+        self._event_log = event_log
         self._meter = meter
         self._workspaces: dict[int, dict[int, int]] = {}  # by device: sizes, by address
         self._unreached: dict[int, int] = {}
         self._written: dict[int, tuple[int, int, int]] = {}
 
-    def add_workspaces(self, census: Census, index: int) -> None:
+    def add_workspaces(self, scan: HeapScan, index: int) -> None:
         """Enter them as a holder, so that they are not taken for memory that nobody holds."""
         source = self._meter.watched[index]
-        if not isinstance(source, CudaSource) or not census.complete:
+        if not isinstance(source, CudaSource) or not scan.complete:
             return
-        name, reached = source.name, census.reached
+        name, reached = source.name, scan.reached
         in_tensors = sum(size for (device, _), size in reached.items() if device == name)
         unreached = self._meter.latest[index].requested - in_tensors
         if unreached != self._unreached.get(index, 0):  # the search takes a snapshot
@@ -32,7 +32,7 @@ class OverheadLog:
             self._workspaces[index] = source.workspaces(lambda address: (name, address) in reached)
         if found := self._workspaces.get(index):
             reached.update({(name, address): size for address, size in found.items()})
-            census.holders.setdefault(name, {})[WORKSPACES] = Held(
+            scan.holders.setdefault(name, {})[WORKSPACES] = Held(
                 sum(found.values()), len(found), traits={"workspace"}, addresses=list(found)
             )
 
@@ -43,4 +43,4 @@ class OverheadLog:
                 figures = (workspaces, source.graph_pools, source.largest_trial)
                 if figures != self._written.get(index, (0, 0, 0)):
                     self._written[index] = figures
-                    self._journal.event(Overhead(index, *figures))
+                    self._event_log.event(Overhead(index, *figures))

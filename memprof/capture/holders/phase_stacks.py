@@ -8,11 +8,13 @@ the nearest line before it.
 from memprof.capture.core.stacks import without_own_frames
 from memprof.sources.source import Stack
 
-MOST_LANDMARKS = 256
+MOST_PHASE_STACKS = 256
 _THREAD_STARTS = ("<module>", "_run_module_as_main", "_bootstrap")  # outermost functions
 
 
-class Landmarks:
+class PhaseStacks:
+    """The stacks at which the phase changed while tracing was on."""
+
     def __init__(self) -> None:
         # A wrapped call such as backward changes phase twice at one stack: inside, and after.
         self._phases: dict[Stack, tuple[str | None, str]] = {}
@@ -29,8 +31,8 @@ class Landmarks:
         if stack in self._open:
             self._open.remove(stack)
             self._phases[stack] = (self._phases[stack][0], phase)
-        elif stack in self._phases or len(self._phases) < MOST_LANDMARKS:
-            if is_returning:  # a change only at a call's end says nothing of its inside
+        elif stack in self._phases or len(self._phases) < MOST_PHASE_STACKS:
+            if is_returning:  # the phase changed as a call returned, so its inside is unknown
                 self._phases[stack] = (self._phases.get(stack, (None,))[0], phase)
             else:
                 self._open.append(stack)
@@ -74,9 +76,9 @@ def _shared(one: Stack, other: Stack) -> int:
     )
 
 
-def _runs_before(landmark: Stack, allocation: Stack) -> bool:
-    depth = _shared(landmark, allocation)
-    if depth == min(len(landmark), len(allocation)):
+def _runs_before(phase_change: Stack, allocation: Stack) -> bool:
+    depth = _shared(phase_change, allocation)
+    if depth == min(len(phase_change), len(allocation)):
         return True  # on the very line that made the call, such as a loss around the model
-    (file, line, function), there = landmark[depth], allocation[depth]
+    (file, line, function), there = phase_change[depth], allocation[depth]
     return (file, function) != (there[0], there[2]) or line < there[1]

@@ -20,7 +20,7 @@ from memprof.capture.core.attributes import attributes_of, class_name, class_var
 from memprof.capture.core.tensors import is_atom, is_tensor
 from memprof.sources import torch_private
 
-# What an edge says about everything beyond it: a trait, or how full a bounded container is.
+# What a reference says of all that it leads to: a trait, or how full a bounded container is.
 Mark = str | float | None
 Edge = tuple[str, Any, Mark]
 

@@ -16,12 +16,12 @@ Root = tuple[str, str, Any]  # scope, name, value
 
 # IPython's other names for what is in `Out`, and its ways to the shell.
 _NOTEBOOK_ALIASES = re.compile(r"_+|_\d+|_i\w*|_[od]h|In|get_ipython|exit|quit")
-# Frames that hold the program, but none of its data.
+# Frames of tools that run the program. They hold none of its data.
 _RUNNERS = re.compile(r"[/\\](_pytest|pluggy|IPython|ipykernel|tornado|asyncio|traitlets)[/\\]")
 
 
 def running_frames() -> list[types.FrameType]:
-    """Outermost first, so that a thing gets the name that it has in `main`."""
+    """Outermost first, so that an object is named as `main` names it."""
     frames = []
     frame = sys._getframe().f_back
     while frame is not None:

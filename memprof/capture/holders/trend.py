@@ -1,4 +1,4 @@
-"""What makes a look worth its cost."""
+"""Notices rising memory, which is what makes a heap scan worth its cost."""
 
 from collections import deque
 

@@ -1,18 +1,18 @@
-"""One device's holders from look to look: which have changed, and which lines feed them."""
+"""One device's holders from scan to scan: which have changed, and which lines feed them."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from memprof.capture.core.stacks import ranked_sites
-from memprof.capture.holders.heap_scan import Census, Held, Key
-from memprof.capture.holders.phase_stacks import Landmarks
+from memprof.capture.holders.heap_scan import HeapScan, Held, Key
+from memprof.capture.holders.phase_stacks import PhaseStacks
 from memprof.recording.schema import Holder, Site
 from memprof.sources.source import Blocks, Reading, Stack
 
 MOST_WATCHED = 24
 SAMPLED_BLOCKS = 64  # of each holder, where there are too many to list them all
-UNREACHED = Key("", "")  # allocated, but not found by the walk
+UNREACHED = Key("", "")  # allocated, but not found by the scan
 
 _Amounts = tuple[int, int, int]  # bytes, tensors, nodes
 
@@ -26,36 +26,38 @@ class Watched:
 
 
 class Watchlist:
-    def __init__(self, device: str, landmarks: Landmarks, has_total: bool) -> None:
+    """Compares each scan with the last, and keeps the holders that are most likely leaks."""
+
+    def __init__(self, device: str, phase_stacks: PhaseStacks, has_total: bool) -> None:
         self.watched: dict[Key, Watched] = {}
-        self.grown: list[Key] = []  # at the last look
+        self.grown: list[Key] = []  # at the last scan
         self.has_new_suspect = False
         self.sample: tuple[int, ...] = ()  # addresses among what has grown
         self._device = device
         self._has_total = has_total
-        self._landmarks = landmarks
+        self._phase_stacks = phase_stacks
         self._last: dict[Key, _Amounts] | None = None
 
     def update(
         self,
-        census: Census,
+        scan: HeapScan,
         now: Reading,
         row: int,
         blocks: Callable[[tuple[int, ...]], Blocks | None],
         all_is_traced: bool,
     ) -> list[Holder]:
-        """Take in a look. `blocks` is called only if something grew.
+        """Takes in a scan. `blocks` is called only if something grew.
 
-        `all_is_traced` says that tracing has been on ever since the last look.
+        `all_is_traced` says that tracing has been on ever since the last scan.
         """
-        held = dict(census.holders.get(self._device, {}))
-        if census.complete and now.requested >= 0 and self._has_total:
-            held[UNREACHED] = self._unreached(census, now)
+        held = dict(scan.holders.get(self._device, {}))
+        if scan.complete and now.requested >= 0 and self._has_total:
+            held[UNREACHED] = self._unreached(scan, now)
         amounts = {key: (h.bytes, h.tensors, h.nodes) for key, h in held.items()}
         before, self._last = self._last, amounts
         if before is None:
             return []
-        if not census.complete:  # what the walk had no time for has not shrunk
+        if not scan.complete:  # a holder that the scan had no time for has not shrunk
             amounts.update({k: old for k, old in before.items() if old > amounts.get(k, (0,))})
         self._note_changes(before, amounts, row)
         self.sample = tuple(at for key in self.grown for at in _spread(held[key].addresses))
@@ -67,7 +69,7 @@ class Watchlist:
             holder.was = list(was) if watched.first == was else None
             if key in self.grown:
                 traced = blocks(self.sample)
-                mine = self.blocks_of(key, census, traced or {})
+                mine = self.blocks_of(key, scan, traced or {})
                 has_more_blocks = amounts[key][1] > was[1]
                 if not mine and has_more_blocks and all_is_traced and traced is not None:
                     mine = self._made_in_backward()
@@ -78,23 +80,23 @@ class Watchlist:
             holders.append(holder)
         return holders
 
-    def biggest_newcomer(self, census: Census, blocks: Blocks) -> Holder | None:
-        """What has grown most since the last look, for a census taken inside an evaluation."""
-        held, last = census.holders.get(self._device, {}), self._last or {}
+    def biggest_newcomer(self, scan: HeapScan, blocks: Blocks) -> Holder | None:
+        """What has grown most since the last scan, for a scan made inside an evaluation."""
+        held, last = scan.holders.get(self._device, {}), self._last or {}
         growth = {key: h.bytes - last.get(key, (0,))[0] for key, h in held.items()}
         if not growth:
             return None
         key = max(growth, key=growth.__getitem__)
-        sites = ranked_sites(self.blocks_of(key, census, blocks))
+        sites = ranked_sites(self.blocks_of(key, scan, blocks))
         traits = sorted(held[key].traits)
         return Holder(
             key.path, key.scope, growth[key], held[key].tensors, traits=traits, sites=sites
         )
 
-    def blocks_of(self, key: Key, census: Census, blocks: Blocks) -> list[tuple[int, Stack]]:
+    def blocks_of(self, key: Key, scan: HeapScan, blocks: Blocks) -> list[tuple[int, Stack]]:
         if key == UNREACHED:
-            return [b for at, b in blocks.items() if (self._device, at) not in census.reached]
-        addresses = census.holders[self._device][key].addresses
+            return [b for at, b in blocks.items() if (self._device, at) not in scan.reached]
+        addresses = scan.holders[self._device][key].addresses
         return [blocks[address] for address in addresses if address in blocks]
 
     def wants_lines(self, row: int) -> bool:
@@ -108,11 +110,11 @@ class Watchlist:
 
     def _made_in_backward(self) -> list[tuple[int, Stack]]:
         """A GPU's backward runs on a thread with no Python frames, so its blocks get no stack."""
-        stack = self._landmarks.backward
+        stack = self._phase_stacks.backward
         return [(1, stack)] if stack and self._device != "cpu" else []
 
-    def _unreached(self, census: Census, now: Reading) -> Held:
-        sizes = [size for (device, _), size in census.reached.items() if device == self._device]
+    def _unreached(self, scan: HeapScan, now: Reading) -> Held:
+        sizes = [size for (device, _), size in scan.reached.items() if device == self._device]
         blocks = now.blocks - len(sizes) if now.blocks >= 0 else 0
         return Held(bytes=now.requested - sum(sizes), tensors=blocks)
 
@@ -146,7 +148,7 @@ class Watchlist:
             by_stack[stack] += size
         phases: Counter[str | None] = Counter()
         for stack, size in by_stack.most_common(16):
-            phases[self._landmarks.phase_of(stack)] += size
+            phases[self._phase_stacks.phase_of(stack)] += size
         return phases.most_common(1)[0][0] if phases else None
 
 

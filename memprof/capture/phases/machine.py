@@ -1,37 +1,37 @@
-"""The one phase machine. Hooks and framework callbacks tell it what happens; it books memory."""
+"""Decides the current phase and where steps end, from what hooks and callbacks report."""
 
 from typing import Any, Protocol
 
 import torch
 
 from memprof.capture.core import tensors
-from memprof.capture.core.meter import PEAK, Meter, Stretch, extend
-from memprof.capture.core.models import Known, Models, parameters_of
-from memprof.capture.core.stacks import current_stack
-from memprof.capture.phases.model_calls import Passes
+from memprof.capture.core.meter import PEAK, Interval, Meter, extend
+from memprof.capture.core.models import Models, TrackedObject, parameters_of
+from memprof.capture.phases.model_calls import Inputs, ModelCalls, decodes_next_token
 from memprof.capture.phases.unmarked_steps import UnmarkedSteps
 from memprof.common.phase_rules import Mode, continues, phase_of_update
 from memprof.recording.schema import BETWEEN_STEPS
 
-Totals = dict[str, Stretch]
-Inputs = list[tuple[str, Any]]
-
-_CACHES = frozenset(("past_key_values", "cache", "encoder_outputs"))
+Totals = dict[str, Interval]
 
 
 class Listener(Protocol):
+    """What the phase machine reports to. The recorder is the only one."""
+
     @property
     def rows(self) -> int: ...
     def phase_changed(self, phase: str) -> None: ...
     def step_began(self) -> None: ...
-    def pass_began(self, passes: Passes, inputs: Inputs, elements: int) -> None: ...
-    def passes_ended(self, passes: Passes, phase: str) -> None: ...
+    def pass_began(self, calls: ModelCalls, inputs: Inputs, elements: int) -> None: ...
+    def model_calls_ended(self, calls: ModelCalls, phase: str) -> None: ...
     def between_steps(self, totals: Totals) -> None: ...
     def step_ended(self, totals: Totals, number: int | None) -> None: ...
     def passes_were_not_steps(self) -> None: ...
 
 
 class PhaseMachine:
+    """Reads the counters at each change of phase, and adds the interval to that phase."""
+
     def __init__(self, meter: Meter, models: Models, listener: Listener) -> None:
         self.phase = "setup"
         self.step_owners: set[int] = set()  # the ids of those who say when a step ends
@@ -41,8 +41,8 @@ class PhaseMachine:
         self._listener = listener
         self._totals: Totals = {}
         self._named: list[str] = []
-        self._passes: Passes | None = None
-        self._optimizer: Stretch | None = None
+        self._model_calls: ModelCalls | None = None
+        self._optimizer: Interval | None = None
         self._optimizer_is_new = False
         self._in_backward = self._in_framework_step = self._step_has_begun = False
         self._past_setup = self._updated = False
@@ -51,8 +51,8 @@ class PhaseMachine:
         self._replayed: set[int] = set()  # the graphs that ran in this step
 
     @property
-    def passes(self) -> Passes | None:
-        return self._passes
+    def calls(self) -> ModelCalls | None:
+        return self._model_calls
 
     @property
     def _training_seen(self) -> bool:
@@ -61,7 +61,7 @@ class PhaseMachine:
     # Model calls
 
     def pass_begins(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """True if `pass_ends` must be told."""
+        """True if `pass_ends` must be called when the model returns."""
         model = self._models.find(module) or self._meet(module)
         if not model.has_weights:
             return False  # a loss, a metric or a transform
@@ -72,42 +72,43 @@ class PhaseMachine:
         inputs = tensors.inputs_of(args, kwargs)
         self._meter.adopt_inputs(inputs)
 
-        decodes = not _CACHES.isdisjoint(kwargs) and _decodes_next_token(inputs, kwargs)
+        decodes = decodes_next_token(inputs, kwargs)
         if not decodes and self._ends_unmarked_step(learns, model):
             self._end_step(None)
-        passes = self._passes
-        if passes is None or not (passes.entry or continues(passes.mode, mode, model)):
-            self._book()
-            self._close_passes()
-            passes = self._open_passes(mode)
-        elif passes.mode != "train":
-            self._book()
-        # In an evaluation that generates, a token is no batch and the growing cache is no pile.
-        is_batch = not (passes.entry and decodes)
-        passes.calls[model] = passes.calls.get(model, 0) + is_batch
-        passes.gradients_on |= learns
+        calls = self._model_calls
+        if calls is None or not (calls.entry or continues(calls.mode, mode, model)):
+            self._add_to_phase()
+            self._close_model_calls()
+            calls = self._open_model_calls(mode)
+        elif calls.mode != "train":
+            self._add_to_phase()
+        # `generate()` calls the model once per token. Do not count those calls as batches, or
+        # the KV cache as kept outputs.
+        is_batch = not (calls.entry and decodes)
+        calls.by_model[model] = calls.by_model.get(model, 0) + is_batch
+        calls.gradients_on |= learns
         if not training:
-            passes.in_eval_mode.add(model)
+            calls.in_eval_mode.add(model)
         elements = tensors.elements_in(inputs)
-        passes.elements += elements
-        if passes.mode != "train" and is_batch:
-            self._note_possible_eval_batch(passes, model, inputs, elements)
+        calls.elements += elements
+        if calls.mode != "train" and is_batch:
+            calls.note_possible_eval_batch(model, inputs, elements, self._meter.latest)
         self._announce()
-        self._listener.pass_began(passes, inputs, elements)
-        return passes.mode != "train"
+        self._listener.pass_began(calls, inputs, elements)
+        return calls.mode != "train"
 
     def pass_ends(self) -> None:
         before = {device: now.allocated for device, now in self._meter.latest.items()}
-        stretch = self._book()
-        if (passes := self._passes) is not None:
-            for device, values in stretch.items():
+        interval = self._add_to_phase()
+        if (calls := self._model_calls) is not None:
+            for device, values in interval.items():
                 if values[PEAK] >= 0:
                     rise = values[PEAK] - before.get(device, 0)
-                    passes.batch_peak[device] = max(passes.batch_peak.get(device, 0), rise)
+                    calls.batch_peak[device] = max(calls.batch_peak.get(device, 0), rise)
 
-    def split(self) -> Stretch:
-        """The stretch since the last cut, for a caller that wants finer peaks than phases."""
-        return self._book()
+    def split(self) -> Interval:
+        """Ends the current interval, for a caller that wants finer peaks than phases give."""
+        return self._add_to_phase()
 
     # Backward and optimizers
 
@@ -115,16 +116,16 @@ class PhaseMachine:
         if not (self._meter.sources or self._step_has_begun or self._listener.rows):
             found = tensors.tensors_in(roots, "")  # no module has said which device is in use
             self._meter.model_runs_on({tensors.device_name(root) for _, root in found})
-        if self._passes is None and self._ends_unmarked_step(learns=True, model=None):
+        if self._model_calls is None and self._ends_unmarked_step(learns=True, model=None):
             self._emit_step(None)  # no model call was seen, so it ended with the last backward
-        if self._passes is None and not self._named:
-            self._open_passes("train")  # whatever a backward follows was a forward
-        self._book()
-        if self._passes is not None and not self._passes.entry:
-            if self._passes.gradients_on:
-                for model in self._passes.calls:
+        if self._model_calls is None and not self._named:
+            self._open_model_calls("train")  # whatever a backward follows was a forward
+        self._add_to_phase()
+        if self._model_calls is not None and not self._model_calls.entry:
+            if self._model_calls.gradients_on:
+                for model in self._model_calls.by_model:
                     model.backpropagated |= model.trainable
-            self._close_passes("forward")
+            self._close_model_calls("forward")
         self._in_backward = True
         if not self._updated:
             self._unmarked.backward_begins(roots)
@@ -132,7 +133,7 @@ class PhaseMachine:
 
     def backward_ends(self) -> None:
         stepped, self._stepped_in_backward = self._stepped_in_backward, False
-        self._book(ends_step=stepped)
+        self._add_to_phase(ends_step=stepped)
         self._in_backward = False
         if stepped:
             self._after_update()
@@ -145,9 +146,9 @@ class PhaseMachine:
         if self._in_backward:
             self._stepped_in_backward = True
             return
-        self._book()
-        if self._passes is not None and not self._passes.entry:
-            self._close_passes()
+        self._add_to_phase()
+        if self._model_calls is not None and not self._model_calls.entry:
+            self._close_model_calls()
         self._past_setup = True
         if self._optimizer is None:
             self._optimizer = {}
@@ -157,9 +158,9 @@ class PhaseMachine:
     def optimizer_ends(self, created_state: bool) -> None:
         if self._in_backward or self._optimizer is None:
             return
-        self._book(ends_step=not self.step_owners)
-        if self._passes is not None and not self._passes.entry:
-            self._close_passes()
+        self._add_to_phase(ends_step=not self.step_owners)
+        if self._model_calls is not None and not self._model_calls.entry:
+            self._close_model_calls()
         self._close_optimizer(created_state)
         if created_state:
             self._models.refresh()
@@ -174,7 +175,7 @@ class PhaseMachine:
         if not self._meter.has_gpu:
             self._meter.find_gpus()
         if not self._past_setup:
-            self._book()
+            self._add_to_phase()
             self._past_setup = True
         # Several graphs may make up one step. It is over when one of them comes round again.
         repeats = graph in self._replayed and not (self._updated or self._unmarked.backward_seen)
@@ -197,12 +198,12 @@ class PhaseMachine:
         if self._named[-1:] == [name] and name != "eval":
             self._named.append(name)
             return
-        self._book()
-        if name == "eval" or (self._passes is not None and not self._passes.entry):
-            self._close_passes()
+        self._add_to_phase()
+        if name == "eval" or (self._model_calls is not None and not self._model_calls.entry):
+            self._close_model_calls()
         self._named.append(name)
         if name == "eval":
-            self._passes = Passes("no_gradients", dict(self._meter.latest), "eval", entry)
+            self._model_calls = ModelCalls("no_gradients", dict(self._meter.latest), "eval", entry)
         self._announce()
 
     def leave(self, name: str) -> None:
@@ -211,19 +212,21 @@ class PhaseMachine:
         if self._named[-2:] == [name, name] and name != "eval":
             self._named.pop()
             return
-        self._book()
+        self._add_to_phase()
         while self._named.pop() != name:
             pass
-        if self._passes is not None and (name == "eval" or not self._passes.entry):
-            self._close_passes()
+        if self._model_calls is not None and (name == "eval" or not self._model_calls.entry):
+            self._close_model_calls()
             if "eval" in self._named:
-                self._passes = Passes("no_gradients", dict(self._meter.latest), "eval", name)
+                self._model_calls = ModelCalls(
+                    "no_gradients", dict(self._meter.latest), "eval", name
+                )
         self._announce()
 
     def step_begins(self, by_framework: bool) -> None:
-        self._book()
-        if self._passes is not None and not self._passes.entry:
-            self._close_passes()
+        self._add_to_phase()
+        if self._model_calls is not None and not self._model_calls.entry:
+            self._close_model_calls()
         self._past_setup, self._in_framework_step = True, by_framework
         self._announce()
 
@@ -238,38 +241,38 @@ class PhaseMachine:
         is_step = has_begun and not (failed or self._updated or self.step_owners)
         if is_step and not self._named:
             self._end_step(None)
-        self._book()
-        self._close_passes()
+        self._add_to_phase()
+        self._close_model_calls()
         self._close_optimizer(self._optimizer_is_new)
         totals, self._totals = self._totals, {}
         return totals
 
-    # Booking
+    # Adding intervals to phases
 
-    def _book(self, ends_step: bool = False) -> Stretch:
-        stretch = self._meter.cut(ends_step)
+    def _add_to_phase(self, ends_step: bool = False) -> Interval:
+        interval = self._meter.read_and_reset_peak(ends_step)
         named = self._named[-1] if self._named else None
         if named is not None and named != "eval":
-            self._add(named, stretch)
-        elif self._passes is not None:
-            extend(self._passes.stretch, stretch)
+            self._add(named, interval)
+        elif self._model_calls is not None:
+            extend(self._model_calls.interval, interval)
         elif self._optimizer is not None and not self._in_backward:
-            extend(self._optimizer, stretch)
+            extend(self._optimizer, interval)
         else:
-            self._add(self._unnamed_phase(), stretch)
-        return stretch
+            self._add(self._unnamed_phase(), interval)
+        return interval
 
-    def _add(self, phase: str, stretch: Stretch) -> None:
+    def _add(self, phase: str, interval: Interval) -> None:
         if phase in BETWEEN_STEPS:  # written at once, since no step may follow
-            self._listener.between_steps({phase: stretch})
+            self._listener.between_steps({phase: interval})
         elif phase in self._totals:
-            extend(self._totals[phase], stretch)
+            extend(self._totals[phase], interval)
         else:
-            self._totals[phase] = stretch
+            self._totals[phase] = interval
 
     def _unnamed_phase(self) -> str:
-        if self._passes is not None:
-            return self._passes.phase(self._training_seen)
+        if self._model_calls is not None:
+            return self._model_calls.phase(self._training_seen)
         if self._in_backward:
             return "backward"
         if self._optimizer is not None:
@@ -282,36 +285,36 @@ class PhaseMachine:
             self.phase = phase
             self._listener.phase_changed(phase)
 
-    def _open_passes(self, mode: Mode) -> Passes:
+    def _open_model_calls(self, mode: Mode) -> ModelCalls:
         label = "forward" if self._in_framework_step or self._named else None
-        self._passes = Passes(mode, dict(self._meter.latest), label)
+        self._model_calls = ModelCalls(mode, dict(self._meter.latest), label)
         self._past_setup = True
         if not self._step_has_begun:
             self._step_has_begun = True
             self._listener.step_began()
-        return self._passes
+        return self._model_calls
 
-    def _close_passes(self, phase: str | None = None) -> None:
-        passes, self._passes = self._passes, None
-        if passes is not None:
-            phase = phase or passes.phase(self._training_seen)
-            if passes.stretch:
-                self._add(phase, passes.stretch)
-            self._listener.passes_ended(passes, phase)
+    def _close_model_calls(self, phase: str | None = None) -> None:
+        calls, self._model_calls = self._model_calls, None
+        if calls is not None:
+            phase = phase or calls.phase(self._training_seen)
+            if calls.interval:
+                self._add(phase, calls.interval)
+            self._listener.model_calls_ended(calls, phase)
 
     def _close_optimizer(self, created_state: bool) -> None:
-        stretch, self._optimizer = self._optimizer, None
-        if stretch:
-            self._add(phase_of_update(created_state), stretch)
+        interval, self._optimizer = self._optimizer, None
+        if interval:
+            self._add(phase_of_update(created_state), interval)
 
     def _after_update(self) -> None:
         if not self.step_owners:
             self._emit_step(None)
 
     def _end_step(self, number: int | None) -> None:
-        self._book(ends_step=True)
-        if self._passes is not None and not self._passes.entry:
-            self._close_passes()
+        self._add_to_phase(ends_step=True)
+        if self._model_calls is not None and not self._model_calls.entry:
+            self._close_model_calls()
         self._close_optimizer(self._optimizer_is_new)
         self._emit_step(number)
 
@@ -322,39 +325,20 @@ class PhaseMachine:
         self._replayed.clear()
         self._listener.step_ended(totals, number)
 
-    def _meet(self, module: Any) -> Known:
+    def _meet(self, module: Any) -> TrackedObject:
         model = self._models.add(module)
         if model.has_weights:
             weights = [*parameters_of(module), *torch.nn.Module.buffers(module)]
             self._meter.model_runs_on({tensors.device_name(weight) for weight in weights})
             self._meter.adopt(weights)
-            if self._passes is not None:  # a device may be new to the meter
-                self._passes.start = self._meter.latest | self._passes.start
+            if self._model_calls is not None:  # a device may be new to the meter
+                self._model_calls.start = self._meter.latest | self._model_calls.start
         return model
 
-    def _note_possible_eval_batch(
-        self, passes: Passes, model: Known, inputs: Inputs, elements: int
-    ) -> None:
-        if elements > passes.largest_elements or not passes.stack:
-            passes.largest_elements, passes.shapes = elements, tensors.shapes_of(inputs)
-            passes.stack = passes.stack or (current_stack() if passes.batches else ())
-        if model is next(iter(passes.calls)):
-            for device, now in self._meter.latest.items():
-                first = passes.first_allocated.setdefault(device, now.allocated)
-                passes.piled[device] = max(passes.piled.get(device, 0), now.allocated - first)
-
-    def _ends_unmarked_step(self, learns: bool, model: Known | None) -> bool:
+    def _ends_unmarked_step(self, learns: bool, model: TrackedObject | None) -> bool:
         if self._updated or self.step_owners or "eval" in self._named:
             return False
-        first = None if self._passes is None else next(iter(self._passes.calls), None)
+        first = None if self._model_calls is None else next(iter(self._model_calls.by_model), None)
         is_over = self._unmarked.is_over(learns, model_repeats=model is not None and first is model)
         self._counted_passes |= is_over
         return is_over
-
-
-def _decodes_next_token(inputs: Inputs, kwargs: dict[str, Any]) -> bool:
-    """One `generate()` is one step, however many tokens it makes."""
-    if all(kwargs.get(name) is None for name in _CACHES):
-        return False
-    shapes = tensors.shapes_of([item for item in inputs if item[0].endswith("input_ids")])
-    return any(shape[-1] == 1 for shape in shapes.values())

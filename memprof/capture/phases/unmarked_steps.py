@@ -15,6 +15,8 @@ from memprof.sources import torch_private
 
 
 class UnmarkedSteps:
+    """Infers that a step is over from repeated model calls or changed weights."""
+
     def __init__(self, models: Models) -> None:
         self.backward_seen = False
         self._models = models

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.cuda.devices import CUDA, caller_is_insider
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 
 _DO_NOTHING = """init set_device synchronize manual_seed manual_seed_all seed seed_all set_rng_state
 set_rng_state_all set_stream ipc_collect reset_accumulated_memory_stats set_sync_debug_mode
@@ -33,7 +33,7 @@ class Inert(contextlib.nullcontext):  # type: ignore[type-arg]
         return lambda *args, **kwargs: answer
 
 
-def answer_for(card: Card, gpus: int, ledger: Ledger) -> None:
+def answer_for(card: GpuSpec, gpus: int, log: AllocationLog) -> None:
     major, minor = card.capability
     properties = types.SimpleNamespace(
         name=card.name,
@@ -48,13 +48,13 @@ def answer_for(card: Card, gpus: int, ledger: Ledger) -> None:
         return lambda *args, **kwargs: value
 
     def reset(*args: Any, **kwargs: Any) -> None:
-        ledger.peak_on_gpu = ledger.on_gpu
+        log.peak_on_gpu = log.on_gpu
 
     def now(*args: Any, **kwargs: Any) -> int:
-        return ledger.on_gpu
+        return log.on_gpu
 
     def peak(*args: Any, **kwargs: Any) -> int:
-        return ledger.peak_on_gpu
+        return log.peak_on_gpu
 
     def stats(*args: Any, **kwargs: Any) -> dict[str, int]:
         levels = {"current": now(), "peak": peak()}
@@ -70,7 +70,7 @@ def answer_for(card: Card, gpus: int, ledger: Ledger) -> None:
         **dict.fromkeys(_DO_NOTHING.split(), constant(None)),
         "is_available": lambda: not caller_is_insider(),
         "device_count": lambda: 0 if caller_is_insider() else gpus,
-        "empty_cache": ledger.empty_cache,
+        "empty_cache": log.empty_cache,
         "memory_stats": stats,
     }
     vars(torch.cuda).update(

@@ -35,7 +35,9 @@ def translate(device: Any) -> Any:
     return GPU if is_gpu(device) else device
 
 
-class CudaDevices(TorchFunctionMode):
+class CudaDeviceMode(TorchFunctionMode):
+    """Maps `cuda` in a script's calls to the dry run's device, and back in the answers."""
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -63,7 +65,7 @@ class CudaDevices(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def map_cuda_devices() -> CudaDevices:
+def map_cuda_devices() -> CudaDeviceMode:
     torch_private.translate_default_device(translate)
     _map_autocast()
     _map_first_argument(torch.amp.GradScaler, "device")
@@ -72,7 +74,7 @@ def map_cuda_devices() -> CudaDevices:
     _map_generators()
     for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
         setattr(torch.cuda, f"{name}Tensor", _tensor_type(f"{name}Tensor"))
-    mode = CudaDevices()
+    mode = CudaDeviceMode()
     mode.__enter__()
     return mode
 
@@ -85,6 +87,8 @@ def _tensor_type(name: str) -> type:
     host = getattr(torch, name)
 
     class Kind(type):
+        """A metaclass that lets a replacement pass `isinstance` for the real class."""
+
         def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
             return host(*args).to(GPU)
 
@@ -109,6 +113,8 @@ def _map_generators() -> None:
     real = torch.Generator
 
     class Kind(type):
+        """A metaclass that lets a replacement pass `isinstance` for the real class."""
+
         def __call__(cls, device: Any = "cpu") -> Any:
             return real()
 

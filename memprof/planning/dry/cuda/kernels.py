@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.mode import DryRun
 from memprof.planning.dry.fake.tensors import GPU
@@ -17,7 +17,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8
 
 
-def choose_as_cuda_does(run: DryRun, card: Card, library: Any) -> None:
+def choose_as_cuda_does(run: DryRun, card: GpuSpec, library: Any) -> None:
     attention = Attention(card, run)
     choices = {
         aten.scaled_dot_product_attention.default: attention,
@@ -36,9 +36,11 @@ def choose_as_cuda_does(run: DryRun, card: Card, library: Any) -> None:
 
 
 class Attention:
-    def __init__(self, card: Card, run: DryRun) -> None:
+    """Chooses the attention kernel as CUDA would."""
+
+    def __init__(self, card: GpuSpec, run: DryRun) -> None:
         self._card = card
-        self._ledger = run.ledger
+        self._log = run.log
 
     def __call__(
         self,
@@ -71,7 +73,7 @@ class Attention:
             for_backward = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
             efficient = aten._scaled_dot_product_efficient_attention
             return efficient(*inputs, mask, for_backward, dropout_p, is_causal, scale=scale)[0]
-        self._ledger.assume(
+        self._log.assume(
             "Attention falls back to PyTorch's math kernel, which keeps the whole score matrix: "
             "no fused kernel takes these heads in this precision on this card."
         )

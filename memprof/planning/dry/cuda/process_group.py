@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
 
 
@@ -44,7 +44,7 @@ def _already_reduced(
     return done
 
 
-def place_deepspeed_on(card: Card, deepspeed: Any, ledger: Ledger) -> None:
+def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> None:
     """Its CPU accelerator needs no streams and no compiler; only the device differs."""
     accelerator = deepspeed.accelerator.get_accelerator()
     accelerator.current_device_name = lambda: str(GPU)
@@ -52,17 +52,17 @@ def place_deepspeed_on(card: Card, deepspeed: Any, ledger: Ledger) -> None:
     accelerator.on_accelerator = lambda tensor: tensor.device == GPU
     accelerator.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # else: numactl
     accelerator.is_fp16_supported = lambda: True
-    accelerator.empty_cache = ledger.empty_cache
+    accelerator.empty_cache = log.empty_cache
     accelerator.total_memory = lambda index=None: card.capacity
-    accelerator.available_memory = lambda index=None: card.capacity - ledger.on_gpu
+    accelerator.available_memory = lambda index=None: card.capacity - log.on_gpu
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def name_deepspeed_buffers(zero: Any, ledger: Ledger) -> None:
+def name_deepspeed_buffers(zero: Any, log: AllocationLog) -> None:
     for attribute, role in (
         ("grad_partitions_flat_buffer", "gradients"),
         ("fp32_partitioned_groups_flat", "optimizer_state"),
         ("single_partition_of_fp32_groups", "optimizer_state"),
     ):
         held = getattr(zero, attribute, None)
-        ledger.name(held if isinstance(held, list) else [held], role)
+        log.name(held if isinstance(held, list) else [held], role)

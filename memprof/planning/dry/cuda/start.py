@@ -1,4 +1,4 @@
-"""Turns this process into a dry run, for good."""
+"""Patches torch for a dry run. The patches last until the process ends."""
 
 import functools
 import warnings
@@ -8,25 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.cuda import autocast, kernels, workspaces
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger, entry_of
+from memprof.planning.dry.fake.allocation_log import AllocationLog, entry_of
 from memprof.planning.dry.fake.mode import DryRun
 from memprof.planning.dry.fake.tensors import GPU
 
 _libraries: list[Any] = []  # registrations end when their library is collected
 
 
-def start(card: Card, as_cuda: bool = True) -> DryRun:
+def start(card: GpuSpec, as_cuda: bool = True) -> DryRun:
     """Without `as_cuda`, operators are chosen as on a CPU, where a real run can check the plan."""
     torch_private.load_compiler()
-    run = DryRun(Ledger())
+    run = DryRun(AllocationLog())
     torch.set_num_threads(1)
     if not card.named:
-        run.ledger.assume(
-            "The card is like an A100, with bf16 and flash attention: name it if not."
-        )
+        run.log.assume("The card is like an A100, with bf16 and flash attention: name it if not.")
     if as_cuda:
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
         with warnings.catch_warnings():
@@ -41,7 +39,7 @@ def start(card: Card, as_cuda: bool = True) -> DryRun:
     torch.Tensor.new_tensor = _new_tensor
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
     for name in ("tolist", "numpy"):
-        setattr(torch.Tensor, name, _reading(getattr(torch.Tensor, name), run.ledger))
+        setattr(torch.Tensor, name, _reading(getattr(torch.Tensor, name), run.log))
     run.__enter__()
     return run
 
@@ -77,14 +75,14 @@ def _new_tensor(like: torch.Tensor, data: Any, **options: Any) -> torch.Tensor:
     return torch.tensor(data, **{"dtype": like.dtype, "device": like.device, **given})
 
 
-def _reading(read: Callable[..., Any], ledger: Ledger) -> Callable[..., Any]:
+def _reading(read: Callable[..., Any], log: AllocationLog) -> Callable[..., Any]:
     @functools.wraps(read)
     def reading(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with torch_private.no_torch_function():
             entry = entry_of(torch_private.local_part(tensor))
         if entry is not None and entry.guessed:
-            ledger.guess("values that Python reads, such as a loss")
-        if entry is not None and entry.hollow and read.__name__ == "numpy":
+            log.guess("values that Python reads, such as a loss")
+        if entry is not None and entry.has_no_data and read.__name__ == "numpy":
             with torch_private.unseen():  # its own zeros, since the caller may write to them
                 dtype = read(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype
             return np.zeros(tensor.shape, dtype)

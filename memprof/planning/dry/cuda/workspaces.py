@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterator
 
 from memprof.allocator.blocks import round_up
 from memprof.allocator.settings import default_cublas_workspace
-from memprof.planning.cards import Card
-from memprof.planning.dry.fake.allocation_log import Entry
+from memprof.planning.cards import GpuSpec
+from memprof.planning.dry.fake.allocation_log import StorageEntry
 from memprof.planning.dry.fake.mode import Call, DryRun
 from memprof.planning.dry.fake.torch_private import in_backward
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm")
 
 
-def add_scratch(run: DryRun, card: Card) -> None:
-    workspaces: dict[bool, Entry] = {}
+def add_scratch(run: DryRun, card: GpuSpec) -> None:
+    workspaces: dict[bool, StorageEntry] = {}
 
     def hold(sizes: Callable[[Call], Iterator[int]]) -> Callable[[Call], None]:
         def while_it_runs(call: Call) -> None:
             name = call.facts.name
-            held = [run.ledger.take(size, f"scratch of {name}") for size in sizes(call)]
+            held = [run.log.take(size, f"scratch of {name}") for size in sizes(call)]
             # cuBLAS has a handle for each thread, and backward runs on a thread of its own.
             if name in (*_PRODUCTS, "gemm_4bit") and in_backward() not in workspaces:
                 size = default_cublas_workspace(card.capability)
-                workspaces[in_backward()] = run.ledger.take(size, "cuBLAS workspace")
+                workspaces[in_backward()] = run.log.take(size, "cuBLAS workspace")
             del held
 
         return while_it_runs

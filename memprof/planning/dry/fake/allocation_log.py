@@ -13,7 +13,7 @@ from memprof.allocator.settings import configured, is_expandable, options_in
 from memprof.common.own_files import is_own
 from memprof.common.units import KIB
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.trace import EMPTY_CACHE, Allocation, Stretch, Trace
+from memprof.planning.trace import EMPTY_CACHE, Allocation, PhaseSpan, Trace
 
 SITE_FROM = 64 * KIB
 GUESSES_LISTED = 8
@@ -23,30 +23,34 @@ _files: dict[str, tuple[str | None, bool, bool]] = {}
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "eval": "activations"}
 
 
-class Entry:
-    """Hangs on a storage, and so dies with it."""
+class StorageEntry:
+    """An attribute of a storage. When the storage is freed, `__del__` records the free."""
 
-    __slots__ = ("ledger", "allocation", "on_gpu", "size", "hollow", "guessed", "memory")
+    __slots__ = ("log", "allocation", "on_gpu", "size", "has_no_data", "guessed", "memory")
 
-    def __init__(self, ledger: "Ledger", on_gpu: bool, hollow: bool, guessed: bool) -> None:
-        self.ledger = ledger
+    def __init__(
+        self, log: "AllocationLog", on_gpu: bool, has_no_data: bool, guessed: bool
+    ) -> None:
+        self.log = log
         self.allocation: Allocation | None = None
         self.on_gpu = on_gpu
         self.size = 0
-        self.hollow = hollow  # it has a size but no values
+        self.has_no_data = has_no_data  # it has a size but no values
         self.guessed = guessed  # its values, if any, are not the ones a real run would have
         self.memory: Any = None  # the real storage whose bytes it borrows
 
     def __del__(self) -> None:
-        self.ledger.close(self)
+        self.log.close(self)
 
 
-def entry_of(tensor: torch.Tensor) -> Entry | None:
+def entry_of(tensor: torch.Tensor) -> StorageEntry | None:
     """None for a real tensor that the dry run did not make, such as one from NumPy."""
     return getattr(tensor.untyped_storage(), "memprof_entry", None)
 
 
-class Ledger:
+class AllocationLog:
+    """A dry run's allocations and frees, in order, with its phases and assumptions."""
+
     def __init__(self) -> None:
         self.trace = Trace()
         self.on_gpu = self.peak_on_gpu = 0
@@ -57,16 +61,16 @@ class Ledger:
 
     @property
     def phase(self) -> str:
-        return self.trace.stretches[-1].phase
+        return self.trace.spans[-1].phase
 
-    def begin(self, phase: str) -> Stretch:
+    def begin(self, phase: str) -> PhaseSpan:
         if self.phase == "backward":
             self._name_gradients()
-        self.trace.stretches.append(Stretch(len(self.trace.events), phase))
+        self.trace.spans.append(PhaseSpan(len(self.trace.events), phase))
         self._role = _ROLE_BY_PHASE.get(phase, "other")
-        return self.trace.stretches[-1]
+        return self.trace.spans[-1]
 
-    def open(self, entry: Entry, size: int, like: Any, operator: str) -> None:
+    def open(self, entry: StorageEntry, size: int, like: Any, operator: str) -> None:
         """`like` has the shape and dtype."""
         entry.size = size
         if not size or not (entry.on_gpu or self._counts_host):
@@ -80,19 +84,19 @@ class Ledger:
         if entry.on_gpu:
             self.on_gpu += size
             self.peak_on_gpu = max(self.peak_on_gpu, self.on_gpu)
-        if not entry.hollow:
+        if not entry.has_no_data:
             self.real_bytes += size
 
-    def close(self, entry: Entry) -> None:
+    def close(self, entry: StorageEntry) -> None:
         made, entry.allocation = entry.allocation, None
         if made is not None:
             self.trace.events.append(made)
             self.on_gpu -= made.size if entry.on_gpu else 0
-            self.real_bytes -= 0 if entry.hollow else made.size
+            self.real_bytes -= 0 if entry.has_no_data else made.size
 
-    def take(self, size: int, operator: str, on_gpu: bool = True) -> Entry:
+    def take(self, size: int, operator: str, on_gpu: bool = True) -> StorageEntry:
         """Memory that is held with no tensor, until the entry is dropped."""
-        entry = Entry(self, on_gpu, hollow=True, guessed=True)
+        entry = StorageEntry(self, on_gpu, has_no_data=True, guessed=True)
         self.open(entry, size, Allocation(size, True, ""), operator)
         if entry.allocation:
             entry.allocation.role = "other"
@@ -157,14 +161,14 @@ class Ledger:
         return dataclasses.replace(
             self.trace,
             events=list(self.trace.events),
-            stretches=list(self.trace.stretches),
+            spans=list(self.trace.spans),
             assumptions=assumptions,
             expandable=expandable,
         )
 
     def _name_gradients(self) -> None:
         """What backward made and did not release."""
-        start = self.trace.stretches[-1].start
+        start = self.trace.spans[-1].start
         unpaired: set[Allocation | None] = set()
         for event in self.trace.events[start:]:
             unpaired ^= {event}

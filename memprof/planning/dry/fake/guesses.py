@@ -1,4 +1,4 @@
-"""Stand-ins for values that only a real run would know."""
+"""Guesses for values that only a real run would know."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The dry run itself: every operator's results are entered in the ledger, and few are computed.
+"""The dry run itself: every operator's results are logged, and few are computed.
 
 Token ids, masks, indices and small floats keep real values, because models branch on them.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from memprof.common.errors import InputError
 from memprof.common.units import KIB, MIB
 from memprof.planning.dry.fake import guesses, torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger, entry_of
+from memprof.planning.dry.fake.allocation_log import AllocationLog, entry_of
 from memprof.planning.dry.fake.operators import (
     Facts,
     Input,
@@ -24,7 +24,7 @@ from memprof.planning.dry.fake.operators import (
     leaves,
     result_layouts,
 )
-from memprof.planning.dry.fake.tensors import GPU, HOST, META, Layout, Tensors, dense, layout_of
+from memprof.planning.dry.fake.tensors import GPU, HOST, META, FakeTensors, Layout, dense, layout_of
 from memprof.planning.dry.fake.torch_private import Operator
 
 aten = torch.ops.aten
@@ -39,24 +39,35 @@ class CannotRun(InputError):
 
 
 class Call:
-    __slots__ = ("operator", "facts", "args", "kwargs", "inputs", "device", "hollow", "guessed")
+    """One call of an operator, with its tensor arguments."""
+
+    __slots__ = (
+        "operator",
+        "facts",
+        "args",
+        "kwargs",
+        "inputs",
+        "device",
+        "has_no_data",
+        "guessed",
+    )
 
     def __init__(self, operator: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> None:
         self.operator, self.args, self.kwargs, self.inputs = operator, args, kwargs, inputs
         self.facts = facts_of(operator)
-        self.hollow = self.guessed = False
+        self.has_no_data = self.guessed = False
         device = HOST
         for tensor in inputs:
             entry = entry_of(tensor)
             if entry is not None:
-                self.hollow |= entry.hollow
+                self.has_no_data |= entry.has_no_data
                 self.guessed |= entry.guessed
                 device = GPU if entry.on_gpu and device is HOST else device
             elif tensor.is_meta:
-                device, self.hollow, self.guessed = META, True, True
+                device, self.has_no_data, self.guessed = META, True, True
         self.device = kwargs.get("device") or device
         if self.facts.ignores_values:
-            self.hollow = self.guessed = False
+            self.has_no_data = self.guessed = False
 
     def written(self) -> list[Tensor]:
         args, kwargs = self.args, self.kwargs
@@ -65,10 +76,12 @@ class Call:
 
 
 class DryRun(torch_private.DispatchMode):
-    def __init__(self, ledger: Ledger) -> None:
+    """The dispatch mode that runs each operator on fake tensors and logs what it allocates."""
+
+    def __init__(self, log: AllocationLog) -> None:
         super().__init__()
-        self.ledger = ledger
-        self.tensors = Tensors(ledger)
+        self.log = log
+        self.tensors = FakeTensors(log)
         self.host_floats = EXACT_FLOATS  # a script's own data deserves more
         self.composites: dict[Operator, Callable[..., Any]] = {}
         self.scratch: dict[str, Callable[[Call], object]] = {}
@@ -125,9 +138,9 @@ class DryRun(torch_private.DispatchMode):
 
     def _change(self, call: Call) -> Any:
         written = call.written()
-        computed = bool(written) and not call.hollow and self._try(call) is not _FAILED
+        computed = bool(written) and not call.has_no_data and self._try(call) is not _FAILED
         for tensor in written:
-            if (entry := entry_of(tensor)) is None or entry.hollow:
+            if (entry := entry_of(tensor)) is None or entry.has_no_data:
                 continue
             if call.guessed or not computed:
                 entry.guessed = True
@@ -156,7 +169,7 @@ class DryRun(torch_private.DispatchMode):
         layouts, flat = self._layouts[key]
         if call.facts.written:
             return self._write_out(call, layouts, flat)
-        if not call.hollow and all(self._keeps_values(layout, call) for layout in flat):
+        if not call.has_no_data and all(self._keeps_values(layout, call) for layout in flat):
             result = self._try(call)
             if result is not _FAILED:
                 return self._enter(result, call)
@@ -169,7 +182,7 @@ class DryRun(torch_private.DispatchMode):
             tensor = call.inputs[spec.at]
             if tensor.shape != spec.layout.shape:
                 self.tensors.reshape(tensor, spec.layout, call.facts.name)
-                call.hollow = True
+                call.has_no_data = True
             return tensor
 
         result = convert(layouts, produce, (Layout, Input))
@@ -185,20 +198,20 @@ class DryRun(torch_private.DispatchMode):
             return False
         else:
             limit = EXACT_FLOATS if call.device == GPU else self.host_floats
-        return layout.size <= limit and self.ledger.real_bytes + layout.size <= ALL_VALUES
+        return layout.size <= limit and self.log.real_bytes + layout.size <= ALL_VALUES
 
     def _invent(self, layout: Layout, call: Call) -> Tensor:
         name = call.facts.name
         if name in guesses.CHOOSERS and layout.dtype == torch.int64 and layout.size <= INDICES:
             is_index = call.args[0].is_floating_point()
             if is_index and name == "topk":
-                self.ledger.guess("that top-k choices are spread evenly (over experts, say)")
+                self.log.guess("that top-k choices are spread evenly (over experts, say)")
             if is_index:
                 values = guesses.spread(name, call.args, call.kwargs, layout)
                 return self.tensors.adopt(values, call.device, name, guessed=True)
         if layout.size <= GUESSED_FLOATS:
             return self.tensors.adopt(guesses.filled(name, layout), call.device, name, guessed=True)
-        return self.tensors.hollow(layout, call.device, name)
+        return self.tensors.has_no_data(layout, call.device, name)
 
     def _compute(self, call: Call) -> Any:
         def values(tensor: Tensor) -> Tensor:
@@ -207,7 +220,7 @@ class DryRun(torch_private.DispatchMode):
                 return torch.empty_strided(
                     tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META
                 )
-            if entry is not None and entry.hollow:
+            if entry is not None and entry.has_no_data:
                 return guesses.stand_in(tensor, call.facts.name)
             return self.tensors.values(tensor)
 
@@ -229,7 +242,7 @@ class DryRun(torch_private.DispatchMode):
         def enter(real: Tensor) -> Tensor:
             layout, name = layout_of(real), call.facts.name
             if not self._keeps_values(layout, call):
-                return self.tensors.hollow(layout, call.device, name)
+                return self.tensors.has_no_data(layout, call.device, name)
             if entry_of(real) is not None:
                 real = real.clone()
             if call.guessed:
@@ -272,13 +285,13 @@ class DryRun(torch_private.DispatchMode):
             return tuple(self._invent(layout, call) for layout in sizes)
         if name in ("_local_scalar_dense", "equal", "allclose"):
             if call.guessed:
-                self.ledger.guess("values that Python reads, such as a loss")
-            return True if call.hollow and len(args) > 1 else self._compute(call)
+                self.log.guess("values that Python reads, such as a loss")
+            return True if call.has_no_data and len(args) > 1 else self._compute(call)
         if call.guessed:
-            self.ledger.guess("sizes that depend on computed values (an unknown mask keeps all)")
-        if name == "nonzero" and call.hollow:
+            self.log.guess("sizes that depend on computed values (an unknown mask keeps all)")
+        if name == "nonzero" and call.has_no_data:
             return self._invent(dense(torch.int64, math.prod(args[0].shape), args[0].dim()), call)
-        if call.hollow and sum(tensor.nbytes for tensor in call.inputs) > ALL_VALUES:
+        if call.has_no_data and sum(tensor.nbytes for tensor in call.inputs) > ALL_VALUES:
             raise _refusal(call.operator, "the size of its result depends on values")
         return self._enter(self._compute(call), call)
 

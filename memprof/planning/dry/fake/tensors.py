@@ -15,7 +15,7 @@ import torch
 
 from memprof.common.units import GIB
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Entry, Ledger, entry_of
+from memprof.planning.dry.fake.allocation_log import AllocationLog, StorageEntry, entry_of
 
 GPU, HOST, META = torch.device("cpu", 0), torch.device("cpu"), torch.device("meta")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -41,34 +41,34 @@ def dense(dtype: torch.dtype, *shape: int) -> Layout:
     return layout_of(torch.empty(shape, dtype=dtype, device=META))
 
 
-class Tensors:
+class FakeTensors:
     """Call these where operators run for real, as they do inside a dispatch mode."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, log: AllocationLog) -> None:
+        self._log = log
         self._blanks: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
         self._arenas: list[np.ndarray] = []
         self._base = self._largest = 0
         self._turn = itertools.count()
 
-    def hollow(self, layout: Layout, device: torch.device, operator: str) -> torch.Tensor:
+    def has_no_data(self, layout: Layout, device: torch.device, operator: str) -> torch.Tensor:
         storage = torch_private.storage_at(self._address(layout.size), device, layout.size)
-        storage.memprof_entry = entry = Entry(self._ledger, device == GPU, True, True)
-        self._ledger.open(entry, layout.size, layout, operator)
+        storage.memprof_entry = entry = StorageEntry(self._log, device == GPU, True, True)
+        self._log.open(entry, layout.size, layout, operator)
         return self._view(storage, device, layout)
 
     def adopt(
         self, real: torch.Tensor, device: torch.device, operator: str, guessed: bool
     ) -> torch.Tensor:
-        """A fresh real tensor, entered in the ledger and put on `device`, values and all."""
+        """A fresh real tensor, logged and put on `device`, values and all."""
         layout, storage = layout_of(real), real.untyped_storage()
-        entry = Entry(self._ledger, device == GPU, False, guessed)
+        entry = StorageEntry(self._log, device == GPU, False, guessed)
         if entry.on_gpu:
             entry.memory = storage
             storage = torch_private.storage_at(storage.data_ptr(), GPU, layout.size)
             real = self._view(storage, GPU, layout)
         storage.memprof_entry = entry
-        self._ledger.open(entry, layout.size, layout, operator)
+        self._log.open(entry, layout.size, layout, operator)
         return real
 
     def values(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -82,9 +82,9 @@ class Tensors:
         """As `resize_` does: in place, with a new storage if the old one is too small."""
         storage, entry = tensor.untyped_storage(), entry_of(tensor)
         if layout.size > torch_private.storage_size(storage):
-            if entry is None or not (entry.hollow or entry.on_gpu):
+            if entry is None or not (entry.has_no_data or entry.on_gpu):
                 tensor.resize_(0)
-            storage = self.hollow(layout, tensor.device, operator).untyped_storage()
+            storage = self.has_no_data(layout, tensor.device, operator).untyped_storage()
         tensor.set_(storage, layout.offset, layout.shape, layout.stride)
 
     def follow_storage_calls(self) -> None:
@@ -94,18 +94,18 @@ class Tensors:
 
         def resize_(storage: Any, size: int) -> Any:
             entry = getattr(storage, "memprof_entry", None)
-            if entry is None or not (entry.hollow or entry.on_gpu):
+            if entry is None or not (entry.has_no_data or entry.on_gpu):
                 resize(storage, size)
             if entry is not None and size != entry.size:
-                self._ledger.close(entry)
-                self._ledger.open(entry, size, Layout(torch.uint8, (size,), (), 0, 0), "gather")
+                self._log.close(entry)
+                self._log.open(entry, size, Layout(torch.uint8, (size,), (), 0, 0), "gather")
                 if entry.allocation:
                     entry.allocation.role = "parameters"
             return storage
 
         def nbytes(storage: Any) -> int:
             entry = getattr(storage, "memprof_entry", None)
-            borrowed = entry is not None and (entry.hollow or entry.on_gpu)
+            borrowed = entry is not None and (entry.has_no_data or entry.on_gpu)
             return entry.size if borrowed else torch_private.storage_size(storage)  # type: ignore[union-attr]
 
         def copy(storage: Any) -> Any:  # for `deepcopy`
@@ -125,7 +125,7 @@ class Tensors:
         return _alias(self._blanks[key]).set_(storage, layout.offset, layout.shape, layout.stride)
 
     def _address(self, size: int) -> int:
-        """Hollow storages overlap. Code that reads one behind the dispatcher's back gets zeros."""
+        """Storages with no data share one range of addresses. Code that reads it gets zeros."""
         if size >= self._largest:
             self._largest = max(2 * size, 4 * GIB)
             self._arenas.append(_reserve(self._largest + _ADDRESSES * _SPACING))

@@ -46,6 +46,8 @@ def empty_tensor_on(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """A plain tensor whose device keeps its index, which CPU tensors otherwise lose."""
 
     class Shell(torch.Tensor):
+        """Only a means to make a tensor with a given device."""
+
         @classmethod
         def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
             return NotImplemented
@@ -91,6 +93,8 @@ def translate_default_device(translate: Callable[[Any], Any]) -> None:
 
 
 class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that Dynamo does not wrap."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled in a dry run, and the wrapper is slow
@@ -164,6 +168,8 @@ def load_in_this_process(may_go_on: Callable[[int], bool]) -> None:
     single: Any = need("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
 
     class Batches(single):
+        """A DataLoader's iterator that can end early."""
+
         def __next__(self) -> Any:
             if not may_go_on(self._num_yielded):
                 raise StopIteration

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from memprof.common.errors import InputError
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import leaves
 from memprof.planning.dry.fake.tensors import GPU
-from memprof.planning.dry.model.build import Model
+from memprof.planning.dry.model.build import ConfigModel
 
 Batch = dict[str, Any]
 IMAGE_SIDE, GRID_SIDE, AUDIO_SECONDS, SAMPLE_RATE, FRAMES_A_SECOND = 224, 448, 10, 16_000, 100
@@ -19,10 +19,14 @@ LETTERS_A_SECOND = 15
 
 
 class Batches:
-    def __init__(self, model: Model, length: int | None, ledger: Ledger, dtype: Any) -> None:
+    """Makes the inputs and labels that a model's config calls for."""
+
+    def __init__(
+        self, model: ConfigModel, length: int | None, log: AllocationLog, dtype: Any
+    ) -> None:
         self._task, self._config, self._text = model.task, model.config, model.text_config
         self._length = length or 0
-        self._ledger = ledger
+        self._log = log
         self._accepts = set(inspect.signature(model.kind.forward).parameters)
         self._main_input = getattr(model.kind, "main_input_name", "input_ids")
         self._image_token = getattr(self._config, "image_token_id", None) or getattr(
@@ -74,7 +78,7 @@ class Batches:
         return next(token for token in range(3, len(taken) + 4) if token not in taken)
 
     def _tokens(self, size: int) -> Batch:
-        self._ledger.assume(
+        self._log.assume(
             f"Every sequence has {self._length:,} tokens and no padding. "
             "Padding adds a mask, and rules out the flash kernel."
         )
@@ -125,9 +129,9 @@ class Batches:
         return batch
 
     def _note_images(self, height: int, width: int) -> None:
-        self._ledger.assume(f"Each sample has one image of {height} x {width} pixels.")
+        self._log.assume(f"Each sample has one image of {height} x {width} pixels.")
 
-    def _count_image_tokens(self, model: Model) -> int:
+    def _count_image_tokens(self, model: ConfigModel) -> int:
         """From the config where it says, else by encoding one image with a copy of the model."""
         config = self._config
         pixels = self._images(1, torch.device("meta"))
@@ -137,7 +141,7 @@ class Batches:
         for name in ("mm_tokens_per_image", "num_query_tokens"):
             if isinstance(count := getattr(config, name, None), int):
                 return count
-        with self._ledger.ignoring_host(), torch.no_grad():
+        with self._log.ignoring_host(), torch.no_grad():
             network = model.build(self._dtype, None)
             parts = (network, getattr(network, "model", None))
             encoder = next((part for part in parts if hasattr(part, "get_image_features")), None)
@@ -163,7 +167,7 @@ class Batches:
             shape = (seconds * FRAMES_A_SECOND, bins * config.input_channels)
         elif bins := getattr(config, "feature_projection_input_dim", None):
             shape = (seconds * FRAMES_A_SECOND // 2, bins)
-        self._ledger.assume(f"Each sample has {seconds} s of audio.")
+        self._log.assume(f"Each sample has {seconds} s of audio.")
         return {self._main_input: torch.ones(size, *shape, dtype=self._dtype, device=GPU)}
 
 

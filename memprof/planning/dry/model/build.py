@@ -14,7 +14,7 @@ from memprof.common.errors import InputError
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.allocation_log import entry_of
 from memprof.planning.dry.model.naming import describe, parameter_count
-from memprof.planning.settings import Request, Settings
+from memprof.planning.settings import PlanRequest, TrainConfig
 
 LONGEST_DEFAULT = 2048
 # A config that names no head gets the first of these that its type has.
@@ -46,8 +46,10 @@ _LIMITS = ("max_target_positions", "max_position_embeddings", "n_positions", "ma
 _WITHOUT_TEXT = ("IMAGE_CLASSIFICATION", "VIDEO_CLASSIFICATION", "SEMANTIC_SEGMENTATION")
 
 
-class Model:
-    def __init__(self, request: Request) -> None:
+class ConfigModel:
+    """A model's config, with what is needed to build the model without weights."""
+
+    def __init__(self, request: PlanRequest) -> None:
         transformers.logging.set_verbosity_error()
         self.config = _read_config(str(request.model), request.trust_remote_code)
         self.assumptions: list[str] = []
@@ -77,7 +79,7 @@ class Model:
         config = self.text_config
         return getattr(config, "hidden_size", None) or max(getattr(config, "hidden_sizes", [1024]))
 
-    def with_defaults(self, settings: Settings) -> Settings:
+    def with_defaults(self, settings: TrainConfig) -> TrainConfig:
         length = settings.seq_len or min(self.limit or LONGEST_DEFAULT, LONGEST_DEFAULT)
         if self.task in _WITHOUT_TEXT and settings.seq_len:
             self.assumptions.append(
@@ -92,7 +94,7 @@ class Model:
             attention=settings.attention or self._attention,
         )
 
-    def check(self, settings: Settings) -> None:
+    def check(self, settings: TrainConfig) -> None:
         name, limit = self.kind.__name__, self.limit
         if settings.checkpointing and not self._checkpoints:
             raise InputError(f"{name} does not support checkpointing: drop --checkpointing")
@@ -110,7 +112,7 @@ class Model:
             del config.quantization_config
         return build_empty(self.kind, config, dtype, attention)
 
-    def _choose_class(self, request: Request) -> tuple[str, Any]:
+    def _choose_class(self, request: PlanRequest) -> tuple[str, Any]:
         config = self.config
         if getattr(config, "quantization_config", None):
             self.assumptions.append("The checkpoint's own quantization is ignored: see --quantize.")

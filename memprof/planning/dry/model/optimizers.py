@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import HOST
 
 PAGED_FROM = 100_000  # elements
 
 
-def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
+def make_optimizer(name: str, model: Any, log: AllocationLog) -> Any:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     # Trainer puts norms and biases in a group of their own, which it does not decay.
     shapes = [getattr(weight, "ds_shape", weight.shape) for weight in weights]
@@ -29,7 +29,7 @@ def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
 
     import bitsandbytes
 
-    adapt_bitsandbytes(bitsandbytes, ledger)
+    adapt_bitsandbytes(bitsandbytes, log)
     kind = "Paged" * name.startswith("paged") + ("Lion" if "lion" in name else "AdamW")
     optimizer = getattr(bitsandbytes.optim, kind + name.rpartition("_")[2])(groups)
     if name.endswith("8bit"):
@@ -40,12 +40,12 @@ def make_optimizer(name: str, model: Any, ledger: Ledger) -> Any:
     return optimizer
 
 
-def adapt_bitsandbytes(bitsandbytes: Any, ledger: Ledger) -> None:
+def adapt_bitsandbytes(bitsandbytes: Any, log: AllocationLog) -> None:
     def get_state_buffer(optimizer: Any, weight: Any, dtype: Any = torch.float32) -> Any:
         """Paged state is CUDA managed memory, which the allocator does not see."""
         if not optimizer.is_paged or weight.numel() < PAGED_FROM:
             return torch.zeros_like(weight, dtype=dtype)
-        ledger.assume("Paged optimizer state counts on the host, where it goes when the GPU fills.")
+        log.assume("Paged optimizer state counts on the host, where it goes when the GPU fills.")
         state = torch.zeros_like(weight, dtype=dtype, device=HOST)
         state.is_paged = True
         return state

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
 
 
-def load_in_4bit(model: Any, ledger: Ledger, compute_dtype: Any, **options: Any) -> None:
+def load_in_4bit(model: Any, log: AllocationLog, compute_dtype: Any, **options: Any) -> None:
     """As `from_pretrained` does: one weight at a time, and the output head left as it is."""
     import bitsandbytes
 
@@ -18,7 +18,7 @@ def load_in_4bit(model: Any, ledger: Ledger, compute_dtype: Any, **options: Any)
     kept = set(head.modules())
     kept_names = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     if any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters()):
-        ledger.assume("The experts are not linear layers, so bitsandbytes leaves them unquantized.")
+        log.assume("The experts are not linear layers, so bitsandbytes leaves them unquantized.")
     for name, layer in list(model.named_modules()):
         if type(layer) not in (torch.nn.Linear, Conv1D) or layer in kept:
             continue
@@ -34,7 +34,7 @@ def load_in_4bit(model: Any, ledger: Ledger, compute_dtype: Any, **options: Any)
         packed.support_avx512bf16_for_cpu = False
         packed.requires_grad_(False).to(GPU)
         state = packed.weight.quant_state
-        ledger.name([state.absmax, getattr(state.state2, "absmax", None)], "parameters")
+        log.name([state.absmax, getattr(state.state2, "absmax", None)], "parameters")
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, packed)
     model.to(GPU)

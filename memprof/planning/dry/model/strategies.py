@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.cuda import process_group
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import convert
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.model.optimizers import make_optimizer
-from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, Settings
+from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, TrainConfig
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Context = contextlib.AbstractContextManager[Any]
@@ -22,8 +22,8 @@ Context = contextlib.AbstractContextManager[Any]
 class Plain:
     """One GPU."""
 
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
-        self.settings, self.ledger = settings, ledger
+    def __init__(self, settings: TrainConfig, log: AllocationLog) -> None:
+        self.settings, self.log = settings, log
         self.half = HALVES.get(settings.precision[:4])
         self.mixed = settings.precision.endswith("mixed")
         self.weight_dtype = self.half if self.half and not self.mixed else torch.float32
@@ -36,7 +36,7 @@ class Plain:
 
     def prepare(self, model: Any) -> None:
         self.model = self.wrap(model)
-        self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.ledger)
+        self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.log)
 
     def wrap(self, model: Any) -> Any:
         return model.to(GPU)
@@ -67,6 +67,8 @@ class Plain:
 
 
 class Replicated(Plain):
+    """DDP: every rank has the whole model."""
+
     def wrap(self, model: Any) -> Any:
         process_group.join(self.settings.gpus)
         return torch.nn.parallel.DistributedDataParallel(
@@ -78,18 +80,20 @@ class Replicated(Plain):
 
 
 class FullySharded(Plain):
+    """FSDP2: weights, gradients and optimizer state are divided over the ranks."""
+
     _shards: torch.nn.ParameterList | None = None
 
     def prepare(self, model: Any) -> None:
         if self.settings.optimizer not in BITSANDBYTES_OPTIMIZERS:
             return super().prepare(model)
-        self.ledger.assume("bitsandbytes works on each rank's shards, as it does under FSDP 1.")
+        self.log.assume("bitsandbytes works on each rank's shards, as it does under FSDP 1.")
         self.model = self.wrap(model)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self._shards = torch.nn.ParameterList(
             torch_private.local_part(w).detach() for w in self._trained
         )
-        self.optimizer = make_optimizer(str(self.settings.optimizer), self._shards, self.ledger)
+        self.optimizer = make_optimizer(str(self.settings.optimizer), self._shards, self.log)
         return None
 
     def step(self) -> None:
@@ -127,7 +131,7 @@ class FullySharded(Plain):
 
     @contextlib.contextmanager
     def accumulating(self) -> Any:
-        self.ledger.assume(
+        self.log.assume(
             "Under FSDP, Trainer keeps whole gradients on every GPU while it accumulates. "
             "Its sync_each_batch option avoids that: plan it with --grad-accum 1."
         )
@@ -140,16 +144,16 @@ class Zero(Plain):
     """DeepSpeed casts the weights itself, keeps fp32 copies, and clips inside its step."""
 
     def __init__(
-        self, settings: Settings, ledger: Ledger, config: dict[str, Any], card: Card
+        self, settings: TrainConfig, log: AllocationLog, config: dict[str, Any], card: GpuSpec
     ) -> None:
-        super().__init__(settings, ledger)
+        super().__init__(settings, log)
         import deepspeed
 
         self._deepspeed, self._config = deepspeed, config
         self.input_dtype = self.half or torch.float32
         process_group.announce_ranks(settings.gpus)
         process_group.join(settings.gpus)
-        process_group.place_deepspeed_on(card, deepspeed, ledger)
+        process_group.place_deepspeed_on(card, deepspeed, log)
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
     def loading(self) -> Context:
@@ -158,11 +162,11 @@ class Zero(Plain):
         return self._deepspeed.zero.Init(config_dict_or_path=self._config)
 
     def prepare(self, model: Any) -> None:
-        self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.ledger)
+        self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.log)
         self.model, zero, *_ = self._deepspeed.initialize(
             model=model, optimizer=self.optimizer, config=self._config
         )
-        process_group.name_deepspeed_buffers(zero, self.ledger)
+        process_group.name_deepspeed_buffers(zero, self.log)
 
     def forward(self, batch: dict[str, Any]) -> Any:
         return self.model(**batch)

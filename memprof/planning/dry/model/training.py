@@ -9,12 +9,12 @@ import torch
 from memprof.common.errors import InputError
 from memprof.planning import deepspeed_config
 from memprof.planning.dry.cuda.start import start
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.model import strategies
 from memprof.planning.dry.model.batches import Batch, Batches
-from memprof.planning.dry.model.build import Model
+from memprof.planning.dry.model.build import ConfigModel
 from memprof.planning.dry.model.quantize import load_in_4bit
-from memprof.planning.settings import GPUS_ON_A_NODE, Request, Settings
+from memprof.planning.settings import GPUS_ON_A_NODE, PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
 
 STEPS = 2  # the second is the first with optimizer state
@@ -22,64 +22,68 @@ MICRO_BATCHES = 2  # later ones repeat the second
 EVAL_BATCHES = 2
 
 
-def dry_run(request: Request, model: Model, settings: Settings) -> Trace:
+def dry_run(request: PlanRequest, model: ConfigModel, settings: TrainConfig) -> Trace:
     model.check(settings)
     warnings.simplefilter("ignore")
-    ledger = start(request.card, request.as_cuda).ledger
-    ledger.trace.ranks_on_node = min(settings.gpus, GPUS_ON_A_NODE)
+    log = start(request.card, request.as_cuda).log
+    log.trace.ranks_on_node = min(settings.gpus, GPUS_ON_A_NODE)
     for text in model.assumptions:
-        ledger.assume(text)
-    engine = _choose_engine(request, model, settings, ledger)
-    batches = _set_up(engine, model, settings, ledger)
+        log.assume(text)
+    engine = _choose_engine(request, model, settings, log)
+    batches = _set_up(engine, model, settings, log)
     for step in range(STEPS):
         _train(engine, batches, "optimizer_step" if step else "optimizer_init")
     if settings.eval_batch_size:
         _evaluate(engine, batches)
-    return ledger.finish()
+    return log.finish()
 
 
-def _choose_engine(request: Request, model: Model, s: Settings, ledger: Ledger) -> strategies.Plain:
+def _choose_engine(
+    request: PlanRequest, model: ConfigModel, s: TrainConfig, log: AllocationLog
+) -> strategies.Plain:
     if s.gpus > GPUS_ON_A_NODE:
-        ledger.assume(f"A node has {GPUS_ON_A_NODE} GPUs.")
+        log.assume(f"A node has {GPUS_ON_A_NODE} GPUs.")
     if s.zero_stage is not None:
         if not s.deepspeed:
-            ledger.assume('DeepSpeed\'s bucket sizes are those that Trainer gives for "auto".')
+            log.assume('DeepSpeed\'s bucket sizes are those that Trainer gives for "auto".')
         config = deepspeed_config.for_dry_run(request.deepspeed, s, model.width)
-        return strategies.Zero(s, ledger, config, request.card)
+        return strategies.Zero(s, log, config, request.card)
     if s.strategy == "fsdp":
-        ledger.assume("FSDP is version 2, with one unit for each layer.")
-        return strategies.FullySharded(s, ledger)
-    return (strategies.Replicated if s.gpus > 1 else strategies.Plain)(s, ledger)
+        log.assume("FSDP is version 2, with one unit for each layer.")
+        return strategies.FullySharded(s, log)
+    return (strategies.Replicated if s.gpus > 1 else strategies.Plain)(s, log)
 
 
-def _set_up(engine: strategies.Plain, model: Model, settings: Settings, ledger: Ledger) -> Batches:
-    batches = Batches(model, settings.seq_len, ledger, engine.input_dtype)
-    with ledger.ignoring_host(), engine.loading():
+def _set_up(
+    engine: strategies.Plain, model: ConfigModel, settings: TrainConfig, log: AllocationLog
+) -> Batches:
+    batches = Batches(model, settings.seq_len, log, engine.input_dtype)
+    with log.ignoring_host(), engine.loading():
         network = model.build(engine.weight_dtype, settings.attention)
     if settings.quantize:  # it is read one tensor at a time
-        ledger.take(max(weight.nbytes for weight in network.parameters()), "loading", on_gpu=False)
-        load_in_4bit(network, ledger, engine.half or torch.float32)
-    ledger.count_on_host(network.parameters())
-    ledger.trace.loaded_at = len(ledger.trace.events)
-    _follow_trainer(network, ledger)
+        log.take(max(weight.nbytes for weight in network.parameters()), "loading", on_gpu=False)
+        load_in_4bit(network, log, engine.half or torch.float32)
+    log.count_on_host(network.parameters())
+    log.trace.loaded_at = len(log.trace.events)
+    _follow_trainer(network, log)
     if settings.checkpointing:
         enable = getattr(network, "activation_checkpointing_enable", None)
         (enable or network.gradient_checkpointing_enable)()
     if settings.lora:
         network = _add_adapters(network, settings)
     engine.prepare(network)
-    ledger.name([*network.parameters(), *network.buffers()], "parameters")
+    log.name([*network.parameters(), *network.buffers()], "parameters")
     return batches
 
 
-def _follow_trainer(network: Any, ledger: Ledger) -> None:
+def _follow_trainer(network: Any, log: AllocationLog) -> None:
     from transformers import TrainingArguments
 
     if hasattr(TrainingArguments, "use_cache"):
         network.config.use_cache = TrainingArguments.use_cache
         if getattr(text := getattr(network.config, "text_config", None), "use_cache", False):
             text.use_cache = False  # type: ignore[union-attr]
-            ledger.assume(
+            log.assume(
                 "The key-value cache is off. Trainer does not reach this model's: "
                 "set config.text_config.use_cache = False."
             )
@@ -101,7 +105,7 @@ def _follow_trainer(network: Any, ledger: Ledger) -> None:
         network.config.decoder_start_token_id = 0
 
 
-def _add_adapters(network: Any, settings: Settings) -> Any:
+def _add_adapters(network: Any, settings: TrainConfig) -> Any:
     import peft
 
     if settings.checkpointing:
@@ -112,22 +116,22 @@ def _add_adapters(network: Any, settings: Settings) -> Any:
 
 
 def _train(engine: strategies.Plain, batches: Batches, update: str) -> None:
-    settings, ledger = engine.settings, engine.ledger
+    settings, log = engine.settings, engine.log
     engine.model.train()
     count = min(settings.grad_accum, MICRO_BATCHES)
     for done in range(1, count + 1):
         with engine.accumulating() if done < count else contextlib.nullcontext():
-            ledger.begin("forward")
+            log.begin("forward")
             batch = batches.make(settings.batch_size)
             loss = _loss(engine, batch)
-            ledger.begin("backward")
+            log.begin("backward")
             engine.backward(loss)
             del loss
-    ledger.begin("other")
+    log.begin("other")
     engine.clip()
-    ledger.begin(update)
+    log.begin(update)
     engine.step()
-    ledger.name_state_of(engine.optimizer, "optimizer_state")
+    log.name_state_of(engine.optimizer, "optimizer_state")
     engine.zero_grad()
 
 
@@ -140,8 +144,8 @@ def _loss(engine: strategies.Plain, batch: Batch) -> torch.Tensor:
 
 
 def _evaluate(engine: strategies.Plain, batches: Batches) -> None:
-    engine.ledger.assume("Evaluation keeps no predictions; compute_metrics would pile up logits.")
-    engine.ledger.begin("eval")
+    engine.log.assume("Evaluation keeps no predictions; compute_metrics would pile up logits.")
+    engine.log.begin("eval")
     engine.model.eval()
     with torch.no_grad():
         for _ in range(EVAL_BATCHES):

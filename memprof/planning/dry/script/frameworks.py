@@ -9,25 +9,25 @@ import torch
 
 from memprof.common.errors import InputError
 from memprof.common.imports import when_imported
-from memprof.planning.cards import Card
+from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.cuda import process_group
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.model.optimizers import adapt_bitsandbytes
-from memprof.planning.dry.script.phase_tracker import Watcher
+from memprof.planning.dry.script.phase_tracker import ScriptPhaseTracker
 
 
-def adapt_frameworks(card: Card, ledger: Ledger, watcher: Watcher) -> None:
-    when_imported("transformers.modeling_utils", lambda m: _load_no_weights(m, ledger))
-    when_imported("transformers.trainer", lambda m: _adapt_trainer(m, ledger, watcher))
+def adapt_frameworks(card: GpuSpec, log: AllocationLog, tracker: ScriptPhaseTracker) -> None:
+    when_imported("transformers.modeling_utils", lambda m: _load_no_weights(m, log))
+    when_imported("transformers.trainer", lambda m: _adapt_trainer(m, log, tracker))
     when_imported("accelerate.accelerator", _adapt_accelerate)
-    when_imported("deepspeed", lambda m: _adapt_deepspeed(m, card, ledger))
-    when_imported("bitsandbytes", lambda m: adapt_bitsandbytes(m, ledger))
+    when_imported("deepspeed", lambda m: _adapt_deepspeed(m, card, log))
+    when_imported("bitsandbytes", lambda m: adapt_bitsandbytes(m, log))
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        when_imported(package, lambda m: _adapt_lightning(m, watcher))
+        when_imported(package, lambda m: _adapt_lightning(m, tracker))
 
 
-def _load_no_weights(modeling: Any, ledger: Ledger) -> None:
+def _load_no_weights(modeling: Any, log: AllocationLog) -> None:
     def from_pretrained(
         kind: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
     ) -> Any:
@@ -55,19 +55,19 @@ def _load_no_weights(modeling: Any, ledger: Ledger) -> None:
         places = options.get("device_map")
         direct = quantization is not None or (places is not None and str(places) != "cpu")
         own = set(inspect.signature(kind.__init__).parameters) & set(options)
-        with ledger.ignoring_host():
+        with log.ignoring_host():
             model = build_empty(
                 kind, config, dtype, attention, **{key: options[key] for key in own}
             )
         if four_bit is not None:
             from transformers.quantizers import AutoHfQuantizer
 
-            load_in_4bit(model, ledger, **four_bit)
+            load_in_4bit(model, log, **four_bit)
             model.hf_quantizer = AutoHfQuantizer.from_config(quantization)  # Trainer may ask it
         if direct:
             model.to(GPU).hf_device_map = {"": 0}
-            ledger.assume("A model with a device_map is placed whole on one GPU.")
-        ledger.count_on_host(model.parameters())
+            log.assume("A model with a device_map is placed whole on one GPU.")
+        log.count_on_host(model.parameters())
         model.config.name_or_path = model.name_or_path = str(name)
         return (model.eval(), {}) if options.get("output_loading_info") else model.eval()
 
@@ -87,7 +87,7 @@ def _four_bit_options(config: Any) -> dict[str, Any] | None:
     }
 
 
-def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
+def _adapt_trainer(module: Any, log: AllocationLog, tracker: ScriptPhaseTracker) -> None:
     module.get_reporting_integration_callbacks = lambda *args, **kwargs: []
     kind = module.Trainer
     train, evaluation_loop = kind.train, kind.evaluation_loop
@@ -95,15 +95,17 @@ def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
     from transformers.trainer_callback import TrainerCallback
 
     class EvaluatesBeforeTheEnd(TrainerCallback):
+        """Makes Trainer evaluate once before the dry run stops it."""
+
         def __init__(self, trainer: Any) -> None:
             self._trainer: Any = trainer
 
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            if watcher.has_seen_enough and self._trainer is not None:
+            if tracker.has_seen_enough and self._trainer is not None:
                 trainer, self._trainer = self._trainer, None
                 if trainer.compute_metrics is not None:  # it would work on whole arrays of zeros
                     trainer.compute_metrics = lambda *args, **kwargs: {}
-                ledger.assume("The Trainer evaluates once, after the last step.")
+                log.assume("The Trainer evaluates once, after the last step.")
                 trainer.evaluate()
 
     @functools.wraps(train)
@@ -111,10 +113,10 @@ def _adapt_trainer(module: Any, ledger: Ledger, watcher: Watcher) -> None:
         if trainer.eval_dataset is not None:
             trainer.add_callback(EvaluatesBeforeTheEnd(trainer))
         if kwargs.pop("resume_from_checkpoint", None) or any(args[:1]):
-            ledger.assume("Training starts afresh instead of resuming.")
+            log.assume("Training starts afresh instead of resuming.")
         return train(trainer, None, *args[1:], **kwargs)
 
-    kind.train, kind.evaluation_loop = training, watcher.evaluating()(evaluation_loop)
+    kind.train, kind.evaluation_loop = training, tracker.evaluating()(evaluation_loop)
 
 
 def _adapt_accelerate(module: Any) -> None:
@@ -122,9 +124,9 @@ def _adapt_accelerate(module: Any) -> None:
     module.Accelerator.get_tracker = lambda *args, **kwargs: MagicMock()
 
 
-def _adapt_lightning(package: Any, watcher: Watcher) -> None:
+def _adapt_lightning(package: Any, tracker: ScriptPhaseTracker) -> None:
     if loop := getattr(package.loops, "_EvaluationLoop", None):
-        loop.run = watcher.evaluating()(loop.run)
+        loop.run = tracker.evaluating()(loop.run)
     construct = package.Trainer.__init__
 
     @functools.wraps(construct)
@@ -136,8 +138,8 @@ def _adapt_lightning(package: Any, watcher: Watcher) -> None:
     package.Trainer.__init__ = __init__
 
 
-def _adapt_deepspeed(deepspeed: Any, card: Card, ledger: Ledger) -> None:
-    process_group.place_deepspeed_on(card, deepspeed, ledger)
+def _adapt_deepspeed(deepspeed: Any, card: GpuSpec, log: AllocationLog) -> None:
+    process_group.place_deepspeed_on(card, deepspeed, log)
     initialize = deepspeed.initialize
 
     def in_place_adam(parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +148,7 @@ def _adapt_deepspeed(deepspeed: Any, card: Card, ledger: Ledger) -> None:
     @functools.wraps(initialize)
     def initializing(*args: Any, **kwargs: Any) -> Any:
         made = initialize(*args, **kwargs)
-        process_group.name_deepspeed_buffers(made[1], ledger)
+        process_group.name_deepspeed_buffers(made[1], log)
         return made
 
     # Their kernels would be compiled, and would write to tensors that have no memory.

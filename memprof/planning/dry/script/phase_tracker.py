@@ -24,7 +24,7 @@ from memprof.common.phase_rules import (
 )
 from memprof.common.units import count_of
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.model.naming import describe, parameter_count
 
 STEPS = 4
@@ -35,7 +35,7 @@ LEVEL_BATCHES = 4  # of an evaluation that holds no more than it did
 PATIENCE = 60  # CPU seconds of model calls without an optimizer step
 
 
-class Enough(BaseException):
+class StopDryRun(BaseException):
     """Ends the script, past its `except Exception`."""
 
 
@@ -59,12 +59,12 @@ class _Calls:
         return phase_of_calls(self.mode, self.in_eval_mode, repeats, training_seen)
 
 
-class Watcher:
+class ScriptPhaseTracker:
     """Follows a dry-run script's phases, and decides when it has shown enough."""
 
-    def __init__(self, ledger: Ledger, functions: Any, stop: Callable[[str], Any]) -> None:
+    def __init__(self, log: AllocationLog, functions: Any, stop: Callable[[str], Any]) -> None:
         """`functions` is the mode that maps devices. `stop` is told why, and does not return."""
-        self._ledger, self._functions, self._stop = ledger, functions, stop
+        self._log, self._functions, self._stop = log, functions, stop
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakKeyDictionary[Any, ModelHistory] = weakref.WeakKeyDictionary()
         self._calls: _Calls | None = None
@@ -99,19 +99,19 @@ class Watcher:
     def evaluating(self) -> Iterator[None]:
         """Around a framework's own evaluation loop. It also works as a decorator."""
         self.named_phase, self._calls = "eval", None
-        self._ledger.begin("eval")
+        self._log.begin("eval")
         try:
             yield
         finally:
             self.named_phase, self._calls = None, None
-            self._ledger.begin("other")
+            self._log.begin("other")
 
     def evaluation_has_levelled(self) -> bool:
         """Asked at each batch: more of them would show nothing new."""
-        if self._ledger.phase != "eval" or self._level < LEVEL_BATCHES:
+        if self._log.phase != "eval" or self._level < LEVEL_BATCHES:
             return False
         self._level = 0
-        self._ledger.assume("Evaluation was cut short once its memory stopped growing.")
+        self._log.assume("Evaluation was cut short once its memory stopped growing.")
         return True
 
     def _around_modules(self, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,7 +128,7 @@ class Watcher:
         return __call__
 
     def _pass_begins(self, module: Any) -> None:
-        ledger = self._ledger
+        log = self._log
         with torch_private.no_torch_function():
             weights = list(module.parameters())
             trainable = any(weight.requires_grad for weight in weights)
@@ -144,7 +144,7 @@ class Watcher:
         training_seen = self._has_optimizer or self._trained
         if calls is not None and is_new and not self.named_phase:
             # Now that the model has run in another mode, more is known about its earlier calls.
-            ledger.trace.stretches[-1].phase = calls.phase(training_seen)
+            log.trace.spans[-1].phase = calls.phase(training_seen)
         if calls is None or is_new:
             calls = self._calls = _Calls(mode)
         calls.add(model, module.training, learns)
@@ -153,18 +153,18 @@ class Watcher:
             self._stop_if_trained()
         self._passes += 1
         self._stop_if_stalled()
-        if phase != ledger.phase:
+        if phase != log.phase:
             if is_new or self.named_phase:
-                ledger.begin(phase)
+                log.begin(phase)
             else:  # the earlier calls turn out to be evaluation too
-                ledger.trace.stretches[-1].phase = phase
+                log.trace.spans[-1].phase = phase
             self._level = self._held = 0
-        grew = ledger.on_gpu > self._held
-        self._level, self._held = 0 if grew else self._level + 1, max(ledger.on_gpu, self._held)
+        grew = log.on_gpu > self._held
+        self._level, self._held = 0 if grew else self._level + 1, max(log.on_gpu, self._held)
 
     def _meet(self, module: Any, weights: list[Any]) -> None:
         self._models[module] = ModelHistory()
-        self._ledger.name([*weights, *module.buffers()], "parameters")
+        self._log.name([*weights, *module.buffers()], "parameters")
         if (size := parameter_count(module)) > self._subject_size:
             self.subject, self._subject_size = describe(module), size
 
@@ -174,13 +174,13 @@ class Watcher:
             if self._depth or self._in_backward:
                 with self._functions:
                     return run(*args, **kwargs)
-            stretch, calls, self._calls = self._ledger.trace.stretches[-1], self._calls, None
-            if stretch.phase in ("other", "eval") and not self.named_phase:
-                stretch.phase = "forward"  # whatever a backward follows was a forward
+            span, calls, self._calls = self._log.trace.spans[-1], self._calls, None
+            if span.phase in ("other", "eval") and not self.named_phase:
+                span.phase = "forward"  # whatever a backward follows was a forward
             for model in calls.counts if calls and calls.gradients_on else ():
                 model.backpropagated |= model.trainable
             self._stop_if_trained()
-            self._ledger.begin("backward")
+            self._log.begin("backward")
             self._in_backward = self._trained = True
             try:
                 with self._functions:  # `Tensor.backward` suspends it, but checkpoints run here
@@ -189,8 +189,8 @@ class Watcher:
                 self._in_backward = False
                 self._backwards += 1
                 for model in self._models:
-                    self._ledger.name([*model.parameters(), *model.buffers()], "parameters")
-                self._ledger.begin(self._optimizer_phase if self._optimizer_depth else "other")
+                    self._log.name([*model.parameters(), *model.buffers()], "parameters")
+                self._log.begin(self._optimizer_phase if self._optimizer_depth else "other")
 
         return backward
 
@@ -202,18 +202,18 @@ class Watcher:
             return
         self._state_before = _state_size(optimizer)
         self._optimizer_phase, self._calls = phase_of_update(not self._state_before), None
-        self._ledger.begin(self._optimizer_phase)
+        self._log.begin(self._optimizer_phase)
 
     def _optimizer_ends(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._optimizer_depth -= 1
         if self._optimizer_depth:
             return
-        self._ledger.name_state_of(optimizer, "parameters")
+        self._log.name_state_of(optimizer, "parameters")
         if not self._in_backward:
             created = _state_size(optimizer) > self._state_before
-            stretch = self._ledger.trace.stretches[-1]
-            stretch.phase = phase_of_update(created)
-            self._ledger.begin("other")
+            span = self._log.trace.spans[-1]
+            span.phase = phase_of_update(created)
+            self._log.begin("other")
         # DeepSpeed steps once for each group of parameters.
         if self._backwards or self._in_backward or not self._steps.get(optimizer):
             self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
@@ -235,7 +235,7 @@ class Watcher:
             self._stop(f"after {PASSES_WITHOUT_TRAINING} model calls with no training")
         if time.process_time() - self._last_step > PATIENCE:
             self._last_step = None
-            self._stop(f"in the middle of {self._ledger.phase}, after {PATIENCE} s with no step")
+            self._stop(f"in the middle of {self._log.phase}, after {PATIENCE} s with no step")
 
 
 def _state_size(optimizer: Any) -> int:

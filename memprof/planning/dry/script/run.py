@@ -17,43 +17,43 @@ from memprof.common.units import MIB
 from memprof.planning.dry.cuda import cuda_module, devices, process_group
 from memprof.planning.dry.cuda.start import is_gpu, start
 from memprof.planning.dry.fake import torch_private
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import convert
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.script.frameworks import adapt_frameworks
-from memprof.planning.dry.script.phase_tracker import Enough, Watcher
+from memprof.planning.dry.script.phase_tracker import ScriptPhaseTracker, StopDryRun
 from memprof.planning.dry.script.side_effects import prevent_saving_and_tracking
-from memprof.planning.settings import GPUS_ON_A_NODE, Request
+from memprof.planning.settings import GPUS_ON_A_NODE, PlanRequest
 from memprof.planning.trace import Trace
 
 HOST_FLOATS = 32 * MIB
 STOPS_IGNORED = 20  # by a bare `except:`, before the script is no longer unwound
 
 
-def dry_run(request: Request, deliver: Callable[[Trace, str], NoReturn]) -> NoReturn:
+def dry_run(request: PlanRequest, deliver: Callable[[Trace, str], NoReturn]) -> NoReturn:
     """`deliver` is given the trace and a description of what ran."""
     program = Program(request.script[0], request.script[1:])
     program.prepare()
     gpus = request.settings.gpus
     run = start(request.card, request.as_cuda)
-    run.host_floats, ledger = HOST_FLOATS, run.ledger
+    run.host_floats, log = HOST_FLOATS, run.log
     ended: list[Trace] = []
 
     def stop(when: str) -> NoReturn:
         if not ended:
-            ledger.assume(
+            log.assume(
                 f"The script was stopped {when}: a later, larger batch or phase is not seen."
             )
         ended.append(ended[0] if ended else finish())
         if len(ended) > STOPS_IGNORED:
             conclude(ended[0])
-        raise Enough
+        raise StopDryRun
 
     def finish() -> Trace:
-        ledger.trace.ranks_on_node = min(gpus, GPUS_ON_A_NODE)
+        log.trace.ranks_on_node = min(gpus, GPUS_ON_A_NODE)
         if gpus > 1 and not torch.distributed.is_initialized() and not joined:
-            ledger.assume("The script starts no process group, so all of it counts on one GPU.")
-        return ledger.finish()
+            log.assume("The script starts no process group, so all of it counts on one GPU.")
+        return log.finish()
 
     def conclude(trace: Trace) -> NoReturn:
         if not any(event and event.on_gpu for event in trace.events):
@@ -61,19 +61,19 @@ def dry_run(request: Request, deliver: Callable[[Trace, str], NoReturn]) -> NoRe
                 f"{program.target} put nothing on the GPU: move the model and its batches "
                 'there, as in `.to("cuda")`'
             )
-        deliver(trace, ": ".join(filter(None, [os.path.basename(program.target), watcher.subject])))
+        deliver(trace, ": ".join(filter(None, [os.path.basename(program.target), tracker.subject])))
 
-    cuda_module.answer_for(request.card, gpus, ledger)
-    watcher = Watcher(ledger, devices.map_cuda_devices(), stop)
-    watcher.install()
-    prevent_saving_and_tracking(ledger)
-    adapt_frameworks(request.card, ledger, watcher)
-    joined = _stay_in_one_process(request, watcher)
+    cuda_module.answer_for(request.card, gpus, log)
+    tracker = ScriptPhaseTracker(log, devices.map_cuda_devices(), stop)
+    tracker.install()
+    prevent_saving_and_tracking(log)
+    adapt_frameworks(request.card, log, tracker)
+    joined = _stay_in_one_process(request, tracker)
     _load_on_the_host()
-    _note_what_is_not_modelled(ledger)
+    _note_what_is_not_modelled(log)
     try:
         program.execute()
-    except Enough:
+    except StopDryRun:
         pass
     except SystemExit as exit:
         if exit.code and not ended:
@@ -107,7 +107,7 @@ def _place(script: str, error: Exception) -> str:
     return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else script
 
 
-def _stay_in_one_process(request: Request, watcher: Watcher) -> list[int]:
+def _stay_in_one_process(request: PlanRequest, tracker: ScriptPhaseTracker) -> list[int]:
     """Returns a list that gains the size of each process group that the script starts."""
     joined: list[int] = []
     if "gpus" in request.given and request.settings.gpus > 1:
@@ -124,7 +124,7 @@ def _stay_in_one_process(request: Request, watcher: Watcher) -> list[int]:
     torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
     # Workers' tensors would come through shared memory, which fake tensors do not have.
     torch_private.load_in_this_process(
-        lambda batches: batches < 2 or not watcher.evaluation_has_levelled()
+        lambda batches: batches < 2 or not tracker.evaluation_has_levelled()
     )
     return joined
 
@@ -144,11 +144,11 @@ def _load_on_the_host() -> None:
     torch.load = loading
 
 
-def _note_what_is_not_modelled(ledger: Ledger) -> None:
+def _note_what_is_not_modelled(log: AllocationLog) -> None:
     def uncompiled(model: Any = None, **options: Any) -> Any:
         by_a_library = "-packages" in sys._getframe(1).f_code.co_filename  # as it is imported
         if isinstance(model, torch.nn.Module) or not by_a_library:
-            ledger.assume("torch.compile is off; compiled code usually needs less.")
+            log.assume("torch.compile is off; compiled code usually needs less.")
         return (lambda function: function) if model is None else model
 
     torch.compile = uncompiled

@@ -12,7 +12,7 @@ from unittest.mock import MagicMock
 import torch
 
 from memprof.common.imports import when_imported
-from memprof.planning.dry.fake.allocation_log import Ledger
+from memprof.planning.dry.fake.allocation_log import AllocationLog
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".pth.tar")
 _SAVERS = {
@@ -77,9 +77,9 @@ _TRACKERS = {
 _MLFLOW = ("log_", "set_", "start_run", "end_run", "autolog", "create_experiment", "MlflowClient")
 
 
-def prevent_saving_and_tracking(ledger: Ledger) -> None:
+def prevent_saving_and_tracking(log: AllocationLog) -> None:
     def skip(*args: Any, **kwargs: Any) -> None:
-        ledger.assume("Nothing was saved, and the memory that saving takes is not counted.")
+        log.assume("Nothing was saved, and the memory that saving takes is not counted.")
 
     for module, names in _SAVERS.items():
         when_imported(module, functools.partial(_replace, names, lambda: skip))
