@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet
 SOURCES = setup.cfg setup.py memprof/sources/_cpu_counter.c $(wildcard memprof/simulate/csrc/*)
 
-.PHONY: demo test lint versions benchmark
+.PHONY: demo test lint versions benchmark wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/memprof demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.test
 
 versions:
 	scripts/test-versions
+
+# For this machine. `cibuildwheel --platform linux` builds the portable ones, in containers.
+wheel: $(VENV)/.test
+	$(BIN)/python -m build
 
 benchmark: $(VENV)/.demo
 	$(BIN)/python benchmarks/overhead.py

@@ -4,13 +4,15 @@
  * those slots here. Nothing is linked against torch, so one build serves every torch version.
  */
 #define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030A0000 /* so that one build serves Python 3.10 and later */
 #include <Python.h>
-#include <frameobject.h>
 
 #include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -100,6 +102,7 @@ static void forget(uintptr_t address, int only_if_adopted) {
 
 /* ---- Python stacks, each stored once. The GIL guards these. ---- */
 
+/* One place in the code. The offset is quicker to get than the line, and decides it. */
 typedef struct {
     PyCodeObject *code;
     intptr_t offset;
@@ -107,26 +110,36 @@ typedef struct {
 
 static PyObject *stack_ids; /* raw frames -> index into stacks */
 static PyObject *stacks;    /* tuples of (code, line), outermost first */
+static PyObject *caller_name, *offset_name; /* the stable ABI has these only as attributes */
 
-static int offset_in(PyFrameObject *frame) {
-#if PY_VERSION_HEX >= 0x030B0000
-    return PyFrame_GetLasti(frame);
-#else
-    return frame->f_lasti * (int)sizeof(_Py_CODEUNIT);
-#endif
+static intptr_t offset_in(PyFrameObject *frame) {
+    PyObject *offset = PyObject_GetAttr((PyObject *)frame, offset_name);
+    intptr_t value = offset ? PyLong_AsLong(offset) : -1;
+    Py_XDECREF(offset);
+    return value;
+}
+
+/* Gives up the frame, and returns its caller or NULL. */
+static PyFrameObject *caller_of(PyFrameObject *frame) {
+    PyObject *caller = PyObject_GetAttr((PyObject *)frame, caller_name);
+    Py_DECREF((PyObject *)frame);
+    if (caller == Py_None) Py_CLEAR(caller);
+    return (PyFrameObject *)caller;
 }
 
 static int32_t store_stack(PyObject *key, const Frame *frames, int depth) {
-    Py_ssize_t index = PyList_GET_SIZE(stacks);
+    Py_ssize_t index = PyList_Size(stacks);
     if (index >= MAX_STACKS) return NO_STACK;
     PyObject *stack = PyTuple_New(depth), *id = PyLong_FromSsize_t(index);
+    PyFrameObject *frame = PyThreadState_GetFrame(PyThreadState_Get());
     int ok = stack && id;
     for (int at = 0; ok && at < depth; at++) {
-        int line = PyCode_Addr2Line(frames[at].code, (int)frames[at].offset);
-        PyObject *item = Py_BuildValue("(Oi)", frames[at].code, line);
-        if (item) PyTuple_SET_ITEM(stack, depth - 1 - at, item);
-        else ok = 0;
+        PyObject *item =
+            frame ? Py_BuildValue("(Oi)", frames[at].code, PyFrame_GetLineNumber(frame)) : NULL;
+        ok = item && PyTuple_SetItem(stack, depth - 1 - at, item) == 0;
+        if (ok) frame = caller_of(frame);
     }
+    Py_XDECREF((PyObject *)frame);
     /* The list keeps the code objects alive, so the addresses in the key stay theirs. */
     ok = ok && PyList_Append(stacks, stack) == 0 && PyDict_SetItem(stack_ids, key, id) == 0;
     Py_XDECREF(stack);
@@ -148,12 +161,10 @@ static int32_t current_stack(void) {
     while (frame && depth < MAX_DEPTH) {
         PyCodeObject *code = PyFrame_GetCode(frame);
         frames[depth++] = (Frame){code, offset_in(frame)};
-        Py_DECREF(code); /* the running frame still holds it */
-        PyFrameObject *caller = PyFrame_GetBack(frame);
-        Py_DECREF(frame);
-        frame = caller;
+        Py_DECREF((PyObject *)code); /* the running frame still holds it */
+        frame = caller_of(frame);
     }
-    Py_XDECREF(frame);
+    Py_XDECREF((PyObject *)frame);
 
     int32_t id = NO_STACK;
     PyObject *key = PyBytes_FromStringAndSize((char *)frames, depth * sizeof(Frame));
@@ -302,7 +313,7 @@ static PyObject *install(PyObject *module, PyObject *unused) {
 static PyObject *uninstall(PyObject *module, PyObject *unused) {
     redirect(NULL, NULL);
     start_afresh(0);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *read_counters(PyObject *module, PyObject *reset_peak) {
@@ -315,7 +326,7 @@ static PyObject *read_counters(PyObject *module, PyObject *reset_peak) {
 
 static PyObject *trace(PyObject *module, PyObject *on) {
     tracing = on == Py_True;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *adopt(PyObject *module, PyObject *arguments) {
@@ -329,7 +340,7 @@ static PyObject *disown(PyObject *module, PyObject *address) {
     unsigned long long value = PyLong_AsUnsignedLongLong(address);
     if (PyErr_Occurred()) return NULL;
     forget(value, 1);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *traced_blocks(PyObject *module, PyObject *unused) {
@@ -344,10 +355,10 @@ static PyObject *traced_blocks(PyObject *module, PyObject *unused) {
 
     PyObject *blocks = PyList_New(0);
     for (size_t at = 0; blocks && at < found; at++) {
-        if (copy[at].stack >= PyList_GET_SIZE(stacks)) continue;
+        if (copy[at].stack >= PyList_Size(stacks)) continue;
         PyObject *item = Py_BuildValue("(KLO)", (unsigned long long)copy[at].address,
                                        (long long)copy[at].size,
-                                       PyList_GET_ITEM(stacks, copy[at].stack));
+                                       PyList_GetItem(stacks, copy[at].stack));
         if (!item || PyList_Append(blocks, item)) Py_CLEAR(blocks);
         Py_XDECREF(item);
     }
@@ -370,6 +381,9 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu_counter", N
 
 PyMODINIT_FUNC PyInit__cpu_counter(void) {
     if (!(stack_ids = PyDict_New()) || !(stacks = PyList_New(0))) return NULL;
+    caller_name = PyUnicode_InternFromString("f_back");
+    offset_name = PyUnicode_InternFromString("f_lasti");
+    if (!caller_name || !offset_name) return NULL;
     pthread_atfork(before_fork, in_parent, in_child);
     return PyModule_Create(&definition);
 }
