@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from memprof.common.errors import InputError
 
 if TYPE_CHECKING:
-    pass
+    from memprof.planning.settings import TrainConfig
 
 Config = dict[str, Any]
 _OFFLOADS = ("offload_optimizer", "offload_param")

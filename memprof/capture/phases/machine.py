@@ -51,7 +51,7 @@ class PhaseMachine:
         self._replayed: set[int] = set()  # the graphs that ran in this step
 
     @property
-    def calls(self) -> ModelCalls | None:
+    def model_calls(self) -> ModelCalls | None:
         return self._model_calls
 
     @property
