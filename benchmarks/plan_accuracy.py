@@ -1,4 +1,4 @@
-"""Prints the rows of the accuracy table in docs/planning.md. Takes a few minutes."""
+"""Prints the rows of the accuracy table in docs/measurements.md. Takes a few minutes."""
 
 import json
 import sys

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import memprof
 from memprof.cli import COMMANDS, build_parser
 
 ROOT = Path(__file__).parent.parent
@@ -61,3 +62,27 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    sources = [path.as_posix() for path in (ROOT / "memprof").rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    found = [n for n in named if (ROOT / n).exists() or any(s.endswith(f"/{n}") for s in sources)]
+    assert named and found == named
+
+
+@pytest.mark.slow
+def test_the_tutorial_finds_its_leak_and_its_fix_ends_it(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    (script,), (fix,) = blocks(page, "python"), blocks(page, "py")
+    lines = script.splitlines(keepends=True)
+
+    def run(source, *options):
+        (tmp_path / "train.py").write_text(source)
+        command = [sys.executable, "-m", "memprof", "run", *options, "train.py"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True).returncode
+
+    assert run(script, "-o", "before", "--fail-on", "leak") == 3
+    (leak,) = memprof.load(tmp_path / "before").findings
+    assert (leak.holder, [site.line for site in leak.sites]) == ("confidences[*]", [15, 10])
+    assert run("".join([*lines[:14], fix, *lines[15:]]), "-o", "after", "--fail-on", "leak") == 0
