@@ -37,7 +37,7 @@ def test_a_broken_pipe_is_traced_to_the_rank_that_the_host_killed(tmp_path):
     details = dict(kill._details)
     assert details["host"].startswith("197 GiB of 200 GiB in use")
     assert details["host"].endswith("8 ranks up to 200 GiB together")
-    assert details["device"] == "27.0 GiB allocated, 28.0 GiB reserved"
+    assert details["device"] == "27.0 GiB allocated, 28.0 GiB reserved, when last read"
     assert (consequence.cause, consequence.ranks) == ("peer_rank_died", [7])
 
 
