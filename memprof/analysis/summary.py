@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memprof.analysis.peak import Peak, peak_of
 from memprof.recording.model import DeviceSeries, Ints, PhaseSeries, Recording
 from memprof.recording.schema import Composition, DriverSample, Modules, ModuleUse, Overhead
 
@@ -46,6 +47,7 @@ class DeviceSummary:
     modules: list[ModuleUse]
     driver: DriverView | None
     overhead: Overhead | None = None
+    peak: Peak | None = None
 
     @property
     def name(self) -> str:
@@ -78,6 +80,7 @@ class DeviceSummary:
             "peak_allocated": self.peak_allocated,
             "peak_reserved": self.peak_reserved,
             "phases": {name: phase.to_dict() for name, phase in self.phases.items()},
+            "peak": self.peak and self.peak.to_dict(),
             "composition": filled and {"phase": filled.phase, **filled.parts},
             "modules": [dict(vars(module)) for module in self.modules],
             "driver": self.driver and dict(vars(self.driver)),
@@ -93,14 +96,16 @@ def summarize(recording: Recording, series: DeviceSeries) -> DeviceSummary:
     compositions = reversed(recording.all(Composition, index))
     composition = max(compositions, key=lambda sample: sample.total, default=None)
     overhead = _most_overhead(recording.all(Overhead, index))
+    composition = composition and _with_workspaces(composition, overhead)
     return DeviceSummary(
         rank=recording.rank,
         series=series,
         phases={name: _summarize_phase(phase) for name, phase in series.phases.items()},
-        composition=composition and _with_workspaces(composition, overhead),
+        composition=composition,
         modules=modules.modules if modules else [],
         driver=driver_view(max(samples, key=lambda sample: sample.used)) if samples else None,
         overhead=overhead,
+        peak=peak_of(recording, series, composition),
     )
 
 

@@ -182,6 +182,73 @@ class Overhead(Event):
 
 
 @dataclass
+class Tensors:
+    """Blocks that are alike in all but size. What is not known of them is None."""
+
+    bytes: int  # of them all
+    count: int | None
+    category: str
+    shape: list[int] | None = None
+    dtype: str | None = None
+    sites: list[Site] = field(default_factory=list)
+    module: str | None = None  # repeated layers are folded, as in `layers.*.mlp`
+    holder: str | None = None
+
+
+@dataclass
+class Inventory(Event):
+    """The tensors that were alive at one peak of a device, largest first."""
+
+    device: int
+    phase: str
+    bytes: int
+    tensors: list[Tensors]
+    at_step: int = 0  # the step in which the peak came, or the one that it followed
+    at_failure: bool = False  # not a peak, but the moment at which an allocation failed
+
+
+@dataclass
+class Lifetime:
+    """Tensors that came and went together. Times count the step's allocations, from 0."""
+
+    start: int  # 0 for tensors from before the step
+    end: int  # the step's length for tensors that outlive it
+    tensors: Tensors
+
+
+@dataclass
+class PhaseStart:
+    phase: str
+    start: int
+
+
+@dataclass
+class WhatIf:
+    """How far each phase's peak would have been lower in a traced step, after one change."""
+
+    cause: str
+    falls: dict[str, int]
+    size: int  # of the tensors concerned
+    is_resident: bool = False  # they are there between steps too
+    sites: list[Site] = field(default_factory=list)
+    holder: str | None = None
+    module: str | None = None
+
+
+@dataclass
+class TracedStep(Event):
+    """One step whose every allocation was followed."""
+
+    device: int
+    length: int  # allocations
+    peak: int
+    peak_at: int
+    phases: list[PhaseStart]
+    lifetimes: list[Lifetime]
+    what_ifs: list[WhatIf] = field(default_factory=list)
+
+
+@dataclass
 class ModuleUse:
     """One module, or its repeats folded together. Figures include the module's children."""
 
@@ -313,6 +380,8 @@ EVENTS: dict[str, type[Event]] = {
     "host": HostSample,
     "driver": DriverSample,
     "composition": Composition,
+    "inventory": Inventory,
+    "traced_step": TracedStep,
     "overhead": Overhead,
     "modules": Modules,
     "batch": Batch,

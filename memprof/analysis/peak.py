@@ -1,0 +1,64 @@
+"""What a device's highest peak was made of."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from memprof.analysis.savings import Saving, savings_of
+from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import Composition, Inventory, Tensors, TracedStep
+
+# Peaks repeat, so one that is this close to the highest stands for it.
+CLOSE_ENOUGH = 0.02
+
+
+@dataclass
+class Peak:
+    """`tensors` are largest first, and add up to `bytes`."""
+
+    phase: str
+    step: int | None
+    bytes: int
+    tensors: list[Tensors]
+    savings: list[Saving] = field(default_factory=list)
+    traced_step: TracedStep | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "phase": self.phase,
+            "step": self.step,
+            "bytes": self.bytes,
+            "tensors": [asdict(row) for row in self.tensors],
+            "savings": [asdict(saving) for saving in self.savings],
+        }
+
+
+def peak_of(
+    recording: Recording, series: DeviceSeries, composition: Composition | None
+) -> Peak | None:
+    """None where no peak was measured."""
+    highs = {name: int(phase.peak_allocated.max()) for name, phase in series.phases.items()}
+    phase = max(highs, key=highs.__getitem__, default="")
+    size = highs.get(phase, 0)
+    if size <= 0:
+        return None
+    index = series.device.index
+    listed = [e for e in recording.all(Inventory, index) if _is_close(e.bytes, size)]
+    if listed:
+        # Of equal peaks, the latest has the most names.
+        best = max(reversed(listed), key=lambda e: (not e.at_failure, e.bytes > 0.998 * size))
+        peak = Peak(best.phase, best.at_step, best.bytes, best.tensors)
+    elif composition is not None and _is_close(composition.total, size):
+        parts = sorted(composition.parts.items(), key=lambda part: -part[1])
+        rows = [Tensors(part, None, category) for category, part in parts if part]
+        peak = Peak(composition.phase, composition.step, composition.total, rows)
+    else:
+        peak = Peak(phase, None, size, [Tensors(size, None, "unknown")])
+    steps = recording.all(TracedStep, index)
+    highest = max((step.peak for step in steps), default=0)
+    peak.traced_step = next((s for s in reversed(steps) if _is_close(s.peak, highest)), None)
+    peak.savings = savings_of(peak.traced_step, series) if peak.traced_step else []
+    return peak
+
+
+def _is_close(size: int, peak: int) -> bool:
+    return abs(size - peak) <= CLOSE_ENOUGH * peak
