@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
 from memprof.capture.breakdown.module_memory import ModuleMemory
 from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.graph_replays import GraphReplays
+from memprof.capture.peak.tracer import PeakTracer
 from memprof.capture.phases.machine import PhaseMachine
 from memprof.common.patching import Patches
 from memprof.sources import torch_private
@@ -34,12 +35,14 @@ class Hooks:
         self,
         machine: PhaseMachine,
         module_memory: ModuleMemory,
+        peaks: PeakTracer,
         boundary: ErrorBoundary,
         on_error: Callable[[BaseException], None],
         on_weights: Callable[[], None],
     ) -> None:
         self._machine = machine
         self._module_memory = module_memory
+        self._peaks = peaks
         self._boundary = boundary
         self._on_error = on_error
         self._on_weights = on_weights
@@ -72,7 +75,7 @@ class Hooks:
         self._patches.undo()
 
     def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        hooks, run, module_memory = self, self._boundary.run, self._module_memory
+        hooks, run = self, self._boundary.run
 
         # torch.profiler finds the module by reading `self` from this function's variables.
         @never_compiled
@@ -87,7 +90,7 @@ class Hooks:
                     hooks._inside = threading.get_ident()
                     wants_end = run(hooks._pass_begins, self, args, kwargs) or False
                 if not hooks._passing:
-                    sampled = run(module_memory.module_begins, self, outermost) or False
+                    sampled = run(hooks._module_begins, self, outermost) or False
                 output = original(self, *args, **kwargs)
                 return output
             except Exception as error:
@@ -98,7 +101,7 @@ class Hooks:
                 if outermost:
                     hooks._inside, hooks._passing = None, hooks._in_backward
                 if sampled:
-                    run(module_memory.module_ends, output)
+                    run(hooks._module_ends, output)
                 if wants_end:
                     run(hooks._machine.pass_ends)
 
@@ -119,7 +122,7 @@ class Hooks:
             try:
                 self._passing = self._in_backward = True
                 self._inside = self._thread = threading.get_ident()
-                run(self._backward_begins, args[0] if args else ())
+                run(self._backward_begins, args)
                 return original(*args, **kwargs)
             except Exception as error:
                 run(self._on_error, error)
@@ -156,13 +159,30 @@ class Hooks:
         self._passing = not self._module_memory.watches_modules
         return wants_end
 
-    def _backward_begins(self, roots: Any) -> None:
+    def _module_begins(self, module: Any, outermost: bool) -> bool:
+        is_sampled = self._module_memory.module_begins(module, outermost)
+        if is_sampled:
+            self._peaks.boundary.run(self._peaks.module_began, module, outermost)
+        return is_sampled
+
+    def _module_ends(self, output: Any) -> None:
+        self._module_memory.module_ends(output)
+        self._peaks.boundary.run(self._peaks.module_ended, output)
+
+    def _backward_begins(self, args: tuple[Any, ...]) -> None:
+        """The engine's arguments are the roots, their gradients, retain_graph and create_graph."""
+        roots = args[0] if args else ()
         self._machine.backward_begins(roots)
         self._module_memory.backward_begins(roots)
+        if self._module_memory.active:
+            retains_graph = len(args) > 3 and args[2] is True and args[3] is False
+            self._peaks.boundary.run(self._peaks.backward_begins, roots, retains_graph)
 
     def _backward_ends(self) -> None:
         self._module_memory.backward_ends()
         self._machine.backward_ends()
+        if self._module_memory.active:
+            self._peaks.boundary.run(self._peaks.backward_ends)
 
     def _hook(self, action: Callable[[Any], None]) -> Callable[..., None]:
         @never_compiled

@@ -18,6 +18,7 @@ from memprof.capture.holders.garbage import GarbageWatch
 from memprof.capture.holders.leak_scanner import LeakScanner
 from memprof.capture.holders.overhead import OverheadLog
 from memprof.capture.hooks import Hooks
+from memprof.capture.peak.tracer import PeakTracer
 from memprof.capture.phases.machine import PhaseMachine, Totals
 from memprof.capture.phases.model_calls import Inputs, ModelCalls
 from memprof.recording import schema
@@ -27,6 +28,7 @@ from memprof.sources.host import Host
 SAMPLED_STEPS = 2  # the first has no optimizer state yet
 MOST_SAMPLES = 8
 DEVICE_SEARCH_SECONDS = 1.0
+_EVERY_STEP = frozenset(("other", *schema.TRAINING_PHASES))
 # Reading RSS is the dearest part of a very short step.
 RSS_EVERY_STEP_UNTIL, RSS_SECONDS = 256, 0.1
 
@@ -53,6 +55,13 @@ class Recorder:
         self._overhead = OverheadLog(event_log, self.meter)
         self.leak_scanner = self._new_leak_scanner(event_log)
         self.batches = BatchWatch(event_log)
+        listing = ErrorBoundary(
+            "listing the peak's tensors", report_error, torch_private.swap_compile_callback
+        )
+        self.peaks = PeakTracer(
+            event_log, self.meter, self.models, listing, self._overhead.workspaces
+        )
+        self._trace = listing.run
         self.scanning = ErrorBoundary("the search for leaks", report_error)
         self._event_log = event_log
         self._host = host
@@ -61,13 +70,17 @@ class Recorder:
         self._evaluations = EvaluationLog(event_log)
         self._garbage = GarbageWatch(self.meter)
         self._hooks = Hooks(
-            self.machine, self.module_memory, self.boundary, on_error, self._weights_changed
+            self.machine,
+            self.module_memory,
+            self.peaks,
+            self.boundary,
+            on_error,
+            self._weights_changed,
         )
         self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
         self._searched_at = self._rss_read_at = 0.0
         self._rss = 0
         self._last_peaks: dict[int, int] = {}
-        self._batch_is_large = False
         self._peaks_since_asked: dict[str, int] = {}
 
     @property
@@ -83,6 +96,7 @@ class Recorder:
     def flush(self, failed: bool) -> None:
         totals = self.machine.finish(failed)
         self._rows.outside_steps(schema.ROW_UNFINISHED if failed else schema.ROW_BETWEEN, totals)
+        self._trace(self.peaks.run_ended, totals, highest_by_device(totals), failed)
         self._overhead.write_if_changed()
 
     def stop(self) -> None:
@@ -120,29 +134,31 @@ class Recorder:
         self._monitor.show(phase)
         if self.module_memory.active and phase.startswith("optimizer"):
             self.breakdown.sample_before_update()
-        if phase == "backward" and self._batch_is_large:
-            self._batch_is_large = False
-            self.batches.sites = self.scanning.run(self.leak_scanner.lines_of_activations) or []
+        self.peaks.marks.append((phase, self.meter.latest.copy()))
+        if phase not in _EVERY_STEP:
+            self._trace(self.peaks.history.phase_began, phase)
         if phase == "eval":
             self.scanning.run(self.leak_scanner.evaluation_goes_on)
         if self.leak_scanner.is_tracing:
             self.scanning.run(self.leak_scanner.phase_changed, phase)
 
     def step_began(self) -> None:
-        if self._steps_to_sample and self._samples < MOST_SAMPLES:
+        if self.peaks.wants_step or (self._steps_to_sample and self._samples < MOST_SAMPLES):
             self.module_memory.begin(self.rows)
+            self._trace(self.peaks.step_began)
 
     def pass_began(self, model_calls: ModelCalls, inputs: Inputs, elements: int) -> None:
         if self.machine.phase == "eval":
             self.scanning.run(self.leak_scanner.eval_batch_begins, model_calls)
+            kept = max(model_calls.kept_outputs.values(), default=0)
+            self._trace(self.peaks.eval_batch_begins, model_calls.batches, kept)
             return
         if sum(model_calls.by_model.values()) == 1:
             self.breakdown.pass_began()
             if self.module_memory.in_first_micro_batches:
                 self.breakdown.sample_before_pass()
         if self.batches.pass_began(inputs, elements) and self.rows >= SAMPLED_STEPS:
-            self._batch_is_large = True
-            self.scanning.run(self.leak_scanner.large_batch_begins)
+            self._trace(self.peaks.history.turn_on)  # its spike may never come again
 
     def model_calls_ended(self, model_calls: ModelCalls, phase: str) -> None:
         if phase != "eval":
@@ -159,6 +175,8 @@ class Recorder:
     def between_steps(self, totals: Totals) -> None:
         self._rows.outside_steps(schema.ROW_BETWEEN, totals)
         self._note_peaks(totals)
+        for phase, interval in totals.items():
+            self._trace(self.peaks.between_steps, phase, interval)
         for phase in totals.keys() & {"log", "save"}:
             self.breakdown.between_steps(phase, totals[phase], {})
 
@@ -176,16 +194,18 @@ class Recorder:
         if self.machine.step_owners:
             self._note_peaks(totals)
         peaks = highest_by_device(totals)
-        if peaks != self._last_peaks or self.batches.sites:
+        if peaks != self._last_peaks:
             self._last_peaks = peaks
             self.breakdown.step_ended(totals, self.module_memory.gradients_at_peak)
             self.batches.write_if_notable(totals)
         self.batches.step_ended()
+        names = self.module_memory.names() if self.module_memory.active else {}
         self._end_sample(created_state="optimizer_init" in totals)
         if now - self._searched_at > DEVICE_SEARCH_SECONDS:
             self._searched_at = now
             self.meter.find_gpus()
         self.scanning.run(self.leak_scanner.step_ended, peaks, rss, freed)
+        self._trace(self.peaks.step_ended, totals, peaks, names)
         self._overhead.write_if_changed()
 
     def passes_were_not_steps(self) -> None:
@@ -217,8 +237,8 @@ class Recorder:
 
     def _end_sample(self, created_state: bool) -> None:
         if self.module_memory.active:
-            self._steps_to_sample -= 1
-            self._samples += 1
+            self._samples += self._steps_to_sample > 0
+            self._steps_to_sample = max(self._steps_to_sample - 1, 0)
             for modules in self.module_memory.end():
                 self._event_log.event(modules)
         if created_state:

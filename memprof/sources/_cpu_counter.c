@@ -17,7 +17,9 @@
 #include <unistd.h>
 
 #define MAX_DEPTH 192
-#define MAX_STACKS 8192
+#define MAX_STACKS 16384
+#define MAX_FREED 65536
+#define LARGE_SHARE 32 /* a block is large from this fraction of the highest level so far */
 #define NO_STACK (-1)
 
 /* ---- Live blocks: open addressing, keyed by address ---- */
@@ -25,15 +27,25 @@
 typedef struct {
     uintptr_t address; /* 0 marks an empty entry */
     int64_t size;
+    int64_t born; /* the count of allocations, with this one */
     int32_t stack;
-    int32_t adopted; /* reported by Python, not seen by alloc_cpu */
+    int16_t adopted; /* reported by Python, not seen by alloc_cpu */
+    int16_t traced;  /* its stack was asked for, and not just kept in case of a peak */
 } Block;
+
+typedef struct {
+    Block block;
+    int64_t died; /* the count of allocations when it was freed */
+} Freed;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Block *table;
 static size_t capacity, count;
 static int64_t current, peak, allocations;
-static volatile int counting, tracing;
+static volatile int64_t record; /* the highest level, which no reset lowers */
+static volatile int counting, tracing, tracing_all;
+static Freed *freed; /* a ring of the latest, from which a recent peak can be rebuilt */
+static int64_t frees;
 
 static size_t home_of(uintptr_t address) {
     return (size_t)((address * UINT64_C(0x9E3779B97F4A7C15)) >> 32) & (capacity - 1);
@@ -61,6 +73,7 @@ static int make_room(void) {
 /* Closes the gap, so that later entries of the same probe run stay findable. */
 static void erase(Block *entry) {
     size_t mask = capacity - 1, gap = (size_t)(entry - table);
+    if (freed) freed[frees++ % MAX_FREED] = (Freed){*entry, allocations};
     current -= entry->size;
     count--;
     for (size_t at = (gap + 1) & mask; table[at].address; at = (at + 1) & mask) {
@@ -80,10 +93,11 @@ static int remember(Block block) {
         if (!entry->address || !block.adopted) {
             if (entry->address) current -= entry->size;
             else count++;
+            block.born = ++allocations;
             *entry = block;
             current += block.size;
-            allocations++;
             if (current > peak) peak = current;
+            if (current > record) record = current;
             added = 1;
         }
     }
@@ -129,7 +143,8 @@ static PyFrameObject *caller_of(PyFrameObject *frame) {
 
 static int32_t store_stack(PyObject *key, const Frame *frames, int depth) {
     Py_ssize_t index = PyList_Size(stacks);
-    if (index >= MAX_STACKS) return NO_STACK;
+    /* Half the room is kept for the search for leaks. */
+    if (index >= (tracing ? MAX_STACKS : MAX_STACKS / 2)) return NO_STACK;
     PyObject *stack = PyTuple_New(depth), *id = PyLong_FromSsize_t(index);
     PyFrameObject *frame = PyThreadState_GetFrame(PyThreadState_Get());
     int ok = stack && id;
@@ -187,8 +202,14 @@ static void (*real_free)(void *);
 
 static void *counted_alloc(size_t size) {
     void *memory = real_alloc(size); /* may throw: nothing is held at this point */
-    if (memory && counting)
-        remember((Block){(uintptr_t)memory, (int64_t)size, tracing ? current_stack() : NO_STACK, 0});
+    if (memory && counting) {
+        /* A peak that comes only once is made of large blocks, or of those above the record. */
+        int64_t bytes = (int64_t)size, level = __atomic_load_n(&current, __ATOMIC_RELAXED) + bytes;
+        int16_t traced = (int16_t)tracing;
+        int may_peak = freed && (tracing_all || level > record || bytes >= record / LARGE_SHARE);
+        int32_t stack = traced || may_peak ? current_stack() : NO_STACK;
+        remember((Block){(uintptr_t)memory, bytes, 0, stack, 0, traced});
+    }
     return memory;
 }
 
@@ -284,7 +305,7 @@ static int redirect(void *alloc, void *release) {
 static void before_fork(void) { pthread_mutex_lock(&lock); }
 static void in_parent(void) { pthread_mutex_unlock(&lock); }
 static void in_child(void) {
-    counting = tracing = 0;
+    counting = tracing = tracing_all = 0;
     pthread_mutex_unlock(&lock);
 }
 
@@ -295,9 +316,11 @@ static void start_afresh(int on) {
     free(table);
     table = NULL;
     capacity = count = 0;
-    current = peak = allocations = 0;
+    current = peak = record = allocations = frees = 0;
+    free(freed);
+    freed = NULL;
     counting = on;
-    tracing = 0;
+    tracing = tracing_all = 0;
     pthread_mutex_unlock(&lock);
     PyDict_Clear(stack_ids);
     PyList_SetSlice(stacks, 0, PY_SSIZE_T_MAX, NULL);
@@ -329,11 +352,23 @@ static PyObject *trace(PyObject *module, PyObject *on) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *trace_all(PyObject *module, PyObject *on) {
+    tracing_all = on == Py_True;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *keep_freed(PyObject *module, PyObject *unused) {
+    pthread_mutex_lock(&lock);
+    if (!freed) freed = malloc(MAX_FREED * sizeof(Freed));
+    pthread_mutex_unlock(&lock);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *adopt(PyObject *module, PyObject *arguments) {
     unsigned long long address;
     long long size;
     if (!PyArg_ParseTuple(arguments, "KL", &address, &size)) return NULL;
-    return PyBool_FromLong(address && remember((Block){address, size, NO_STACK, 1}));
+    return PyBool_FromLong(address && remember((Block){address, size, 0, NO_STACK, 1, 0}));
 }
 
 static PyObject *disown(PyObject *module, PyObject *address) {
@@ -349,7 +384,8 @@ static PyObject *traced_blocks(PyObject *module, PyObject *unused) {
     Block *copy = malloc((count + 1) * sizeof(Block));
     size_t found = 0;
     for (size_t at = 0; copy && at < capacity; at++)
-        if (table[at].address && table[at].stack != NO_STACK) copy[found++] = table[at];
+        if (table[at].address && table[at].traced && table[at].stack != NO_STACK)
+            copy[found++] = table[at];
     pthread_mutex_unlock(&lock);
     if (!copy) return PyErr_NoMemory();
 
@@ -366,11 +402,47 @@ static PyObject *traced_blocks(PyObject *module, PyObject *unused) {
     return blocks;
 }
 
+static PyObject *lifetimes(PyObject *module, PyObject *argument) {
+    long long since = PyLong_AsLongLong(argument), first = 0;
+    if (PyErr_Occurred()) return NULL;
+    pthread_mutex_lock(&lock);
+    long long now = allocations;
+    int64_t oldest = frees > MAX_FREED ? frees - MAX_FREED : 0, from = frees;
+    while (from > oldest && freed[(from - 1) % MAX_FREED].died >= since) from--;
+    if (!freed) first = now;
+    else if (from == oldest && oldest) first = freed[oldest % MAX_FREED].died + 1;
+    Freed *copy = malloc((count + (size_t)(frees - from) + 1) * sizeof(Freed));
+    size_t found = 0;
+    for (; copy && from < frees; from++) copy[found++] = freed[from % MAX_FREED];
+    for (size_t at = 0; copy && at < capacity; at++)
+        if (table[at].address) copy[found++] = (Freed){table[at], INT64_MAX};
+    pthread_mutex_unlock(&lock);
+    if (!copy) return PyErr_NoMemory();
+
+    PyObject *blocks = PyList_New(0);
+    for (size_t at = 0; blocks && at < found; at++) {
+        Block block = copy[at].block;
+        int has_stack = block.stack != NO_STACK && block.stack < PyList_Size(stacks);
+        PyObject *item = Py_BuildValue("(KLOLL)", (unsigned long long)block.address,
+                                       (long long)block.size,
+                                       has_stack ? PyList_GetItem(stacks, block.stack) : Py_None,
+                                       (long long)block.born, (long long)copy[at].died);
+        if (!item || PyList_Append(blocks, item)) Py_CLEAR(blocks);
+        Py_XDECREF(item);
+    }
+    free(copy);
+    return blocks ? Py_BuildValue("(NLL)", blocks, first, now) : NULL;
+}
+
 static PyMethodDef methods[] = {
     {"install", install, METH_NOARGS, "Start counting from zero. False if libc10 has no slots."},
     {"uninstall", uninstall, METH_NOARGS, "Put the slots back and forget every block."},
     {"read", read_counters, METH_O, "read(reset_peak) -> (bytes, peak, blocks, allocations)"},
     {"trace", trace, METH_O, "Turn the recording of Python stacks on or off."},
+    {"trace_all", trace_all, METH_O, "Keep every stack for `lifetimes`, not just those of peaks."},
+    {"keep_freed", keep_freed, METH_NOARGS, "Start to remember the blocks that were freed last."},
+    {"lifetimes", lifetimes, METH_O,
+     "lifetimes(since) -> ([(address, size, stack, born, died)], first known moment, now)"},
     {"adopt", adopt, METH_VARARGS, "adopt(address, size) -> False if it is already counted"},
     {"disown", disown, METH_O, "Stop counting an adopted block."},
     {"traced_blocks", traced_blocks, METH_NOARGS, "[(address, size, ((code, line), ...))]"},

@@ -94,6 +94,8 @@ class AcceleratorDevices:
 class AcceleratorSource:
     """One XPU or MPS device."""
 
+    has_trace = False
+
     def __init__(self, index: int, devices: AcceleratorDevices) -> None:
         self.name = f"{devices.kind}:{index}"
         self.model: str | None = None
@@ -122,6 +124,12 @@ class AcceleratorSource:
 
     def traced_blocks(self, sample: Iterable[int] = ()) -> None:
         """There are none."""
+
+    def keep_trace(self, on: bool) -> None:
+        """There are no events to keep."""
+
+    def trace_since(self, moment: int) -> None:
+        """There is none."""
 
     def close(self) -> None:
         """AcceleratorDevices owns what was installed."""

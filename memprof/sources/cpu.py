@@ -9,7 +9,7 @@ import torch
 
 from memprof.common.budget import Budget
 from memprof.recording.schema import UNKNOWN
-from memprof.sources.source import Blocks, Reading, Stack
+from memprof.sources.source import MOST_TRACED_BLOCKS, Block, Blocks, Reading, Stack, Trace
 
 _SELF_TEST_BYTES = 4099
 
@@ -19,11 +19,13 @@ class CpuSource:
 
     name = "cpu"
     model: str | None = None
+    has_trace = True
 
     def __init__(self, counter: Any, capacity: int | None) -> None:
         self.capacity = capacity
         self._counter = counter
         self._adopted: dict[int, weakref.ref[Any]] = {}
+        self._stacks: dict[int, Stack] = {}  # by the id of the counter's own, which it keeps
 
     @classmethod
     def start(cls, capacity: int | None) -> "CpuSource | None":
@@ -59,17 +61,30 @@ class CpuSource:
         self._counter.trace(on)
 
     def traced_blocks(self, sample: Iterable[int] = ()) -> Blocks:
-        stacks: dict[int, Stack] = {}
-        blocks = {}
-        for address, size, raw in self._counter.traced_blocks():
-            if id(raw) not in stacks:
-                stacks[id(raw)] = tuple((c.co_filename, line, c.co_name) for c, line in raw)
-            blocks[address] = (size, stacks[id(raw)])
-        return blocks
+        return {at: (size, self._stack(raw)) for at, size, raw in self._counter.traced_blocks()}
+
+    def remember_peaks(self) -> None:
+        """From now on, keeps the latest freed blocks, and the stacks of those that may peak."""
+        self._counter.keep_freed()
+
+    def keep_trace(self, on: bool) -> None:
+        self._counter.trace_all(on)
+
+    def trace_since(self, moment: int) -> Trace | None:
+        if self.read().blocks > MOST_TRACED_BLOCKS:
+            return None
+        found, first, now = self._counter.lifetimes(moment)
+        blocks = [Block(at, size, self._stack(raw), *life) for at, size, raw, *life in found]
+        return Trace(blocks, max(first, moment), now)
 
     def close(self) -> None:
         self._adopted.clear()
         self._counter.uninstall()
+
+    def _stack(self, raw: Any) -> Stack:
+        if id(raw) not in self._stacks:
+            self._stacks[id(raw)] = tuple((c.co_filename, line, c.co_name) for c, line in raw or ())
+        return self._stacks[id(raw)]
 
     def _disown(self, address: int) -> None:
         self._adopted.pop(address, None)
@@ -89,6 +104,7 @@ class HeapScanSource:
 
     name = "cpu"
     model: str | None = None
+    has_trace = False
     _NOTHING = Reading(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0)
 
     def __init__(self, count_tensors: Callable[[], tuple[int, int]], capacity: int | None) -> None:
@@ -116,6 +132,12 @@ class HeapScanSource:
 
     def traced_blocks(self, sample: Iterable[int] = ()) -> None:
         """There are none."""
+
+    def keep_trace(self, on: bool) -> None:
+        """There are no events to keep."""
+
+    def trace_since(self, moment: int) -> None:
+        """There is none."""
 
     def close(self) -> None:
         """Nothing was installed."""

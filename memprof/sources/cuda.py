@@ -15,15 +15,16 @@ from memprof.sources import cuda_history, torch_private
 from memprof.sources.counters import Counters, stat
 from memprof.sources.cublas_workspaces import find_workspaces
 from memprof.sources.cuda_graphs import GraphPools
+from memprof.sources.cuda_trace import trace_from
 from memprof.sources.cudnn_trials import Trials
 from memprof.sources.shared_peaks import PEAKS, Stats
-from memprof.sources.source import Blocks, Reading
+from memprof.sources.source import MOST_TRACED_BLOCKS, Blocks, Reading, Trace
 
 # NVIDIA's, on servers, Jetsons and WSL; then AMD's.
 DRIVER_FILES = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
 # A snapshot makes a dictionary for each block, and one for each frame of each block's stack.
 # Either limit is worth about 50 MiB of host memory and half a second.
-MOST_BLOCKS, MOST_BLOCKS_WITH_STACKS = 150_000, 10_000
+MOST_BLOCKS, MOST_BLOCKS_WITH_STACKS = MOST_TRACED_BLOCKS, 10_000
 
 
 def gpu_may_appear() -> bool:
@@ -160,16 +161,21 @@ class CudaSource:
         self.capacity: int | None = int(properties.total_memory * _memory_fraction(index))
         self.uuid = str(properties.uuid) if hasattr(properties, "uuid") else None
         self.devices = devices
+        self.has_trace = devices.native and devices.sees_peaks
         self.blocks_with_stacks = 0  # an estimate, from how their number rose while tracing
         self.largest_trial = 0  # how far cuDNN's trials rose above a peak
         self.trials: Trials | None = None  # while cudnn.benchmark is on
         self._counters = Counters()
-        self._is_tracing = False
+        self._is_tracing = self._keeps_trace = False
         self.read()
 
     @property
     def graph_pools(self) -> int:
         return self.devices.graphs.reserved[self.index]
+
+    @property
+    def unallocated_in_pools(self) -> int:
+        return self.devices.graphs.unallocated.get(self.index, 0)
 
     @property
     def segment_changes(self) -> int:
@@ -211,6 +217,23 @@ class CudaSource:
         self.blocks_with_stacks = len(blocks)
         return blocks
 
+    def keep_trace(self, on: bool) -> None:
+        if self.has_trace:
+            self._keeps_trace = on
+            self.devices.history.keep_trace(on)
+
+    def trace_since(self, moment: int) -> Trace | None:
+        """The user's own history may hold millions of events, so only ours is read."""
+        if not self.has_trace or self.devices.graphs.is_capturing:
+            return None
+        has_events, now = self.devices.history.has_events, self.read().allocations
+        snapshot = self.devices.snapshot(with_events=has_events)
+        if snapshot is None:
+            return None
+        if not has_events:
+            snapshot["device_traces"] = []
+        return trace_from(snapshot, self.index, now, moment)
+
     def workspaces(self, is_tensors: Callable[[int], bool]) -> dict[int, int]:
         """The sizes of cuBLAS's workspaces, by address."""
         return find_workspaces(self.index, self._segments() or [], is_tensors)
@@ -227,7 +250,7 @@ class CudaSource:
     def _take(self, stats: Stats, resets_peak: bool, skips_retries: bool = False) -> Reading:
         before, self._stats = self._counters.last.blocks, stats
         now = self._counters.reading(stats, resets_peak, self.devices.sees_peaks, skips_retries)
-        rise = now.blocks - before if self._is_tracing else 0
+        rise = now.blocks - before if self._is_tracing or self._keeps_trace else 0
         self.blocks_with_stacks = max(min(self.blocks_with_stacks + rise, now.blocks), 0)
         return now
 

@@ -23,6 +23,7 @@ class MemoryHistory:
 
     def __init__(self) -> None:
         self._wanted = self._ours = _OFF  # stacks, events
+        self._stacks = self._events = self._trace = False  # each has its own user
         self._switching = False
         self._patches = Patches()
 
@@ -35,23 +36,32 @@ class MemoryHistory:
         return self._ours == _OFF and self._unpatched(torch_private.cuda_history_is_on)
 
     def keep_stacks(self, on: bool) -> None:
-        self._want((on, self._wanted[1]))
+        self._stacks = on
+        self._update()
 
     def keep_events(self, on: bool) -> None:
-        self._want((self._wanted[0], on))
+        self._events = on
+        self._update()
+
+    def keep_trace(self, on: bool) -> None:
+        """Both stacks and events."""
+        self._trace = on
+        self._update()
 
     def stop(self) -> None:
         if on_heartbeat_thread() and self._ours != _OFF:  # the switch takes the allocator's lock
             gc.callbacks.append(self._stop_on_main_thread)
         else:
-            self._want(_OFF)
+            self._stacks = self._events = self._trace = False
+            self._update()
 
     def _stop_on_main_thread(self, stage: str, info: dict[str, int]) -> None:
         if threading.current_thread() is threading.main_thread():
             gc.callbacks.remove(self._stop_on_main_thread)
             self.stop()
 
-    def _want(self, wanted: tuple[bool, bool]) -> None:
+    def _update(self) -> None:
+        wanted = (self._stacks or self._trace, self._events or self._trace)
         if wanted == self._wanted:
             return
         if self._wanted == _OFF:
@@ -104,17 +114,17 @@ def traced_blocks(segments: Iterable[dict[str, Any]]) -> Blocks:
     return {
         block["address"]: (block["requested_size"], stack)
         for block in live_blocks(segments)
-        if (stack := _python_stack(block.get("frames", ())))
+        if (stack := python_stack(block.get("frames", ())))
     }
 
 
 def traced_blocks_at(addresses: Iterable[int]) -> Blocks:
     """Asks block by block. That gives no sizes, so all count alike."""
-    stacks = ((at, _python_stack(torch_private.cuda_block_frames(at))) for at in addresses)
+    stacks = ((at, python_stack(torch_private.cuda_block_frames(at))) for at in addresses)
     return {address: (1, stack) for address, stack in stacks if stack}
 
 
-def _python_stack(frames: Any) -> Stack:
+def python_stack(frames: Any) -> Stack:
     return tuple(
         (frame["filename"], frame["line"], frame["name"])
         for frame in reversed(frames)

@@ -59,7 +59,7 @@ class Trials:
                 return None
             action, size = events[at]["action"], events[at].get("size", 0)
             if action == "alloc":
-                if _is_trial(events[at : at + 4]) and ordinal not in self._flushed_after:
+                if is_trial(events[at : at + 4]) and ordinal not in self._flushed_after:
                     has_trial = True
                 else:
                     peak, peak_reserve = max(peak, level), max(peak_reserve, reserve)
@@ -76,7 +76,7 @@ class Trials:
         return min(peak, allocated["peak"]), min(max(peak_reserve, peak), reserved["peak"])
 
 
-def _is_trial(events: list[Event]) -> bool:
+def is_trial(events: list[Event]) -> bool:
     """A block that is freed at once, just before the cache is emptied."""
     actions = [event["action"] for event in events]
     if actions[:3] != ["alloc", "free_requested", "free_completed"] or len(actions) < 4:

@@ -7,6 +7,26 @@ from memprof.recording.sites import Frame
 
 Stack = tuple[Frame, ...]  # outermost first
 Blocks = dict[int, tuple[int, Stack]]  # size and stack, by address
+ALIVE = 2**63 - 1
+MOST_TRACED_BLOCKS = 150_000  # listing more would take too much time and host memory
+
+
+class Block(NamedTuple):
+    """A moment is the device's count of allocations. A block is alive from `born` to `died`."""
+
+    address: int
+    size: int  # as requested
+    stack: Stack
+    born: int  # 0 if that was before the trace began
+    died: int  # or ALIVE
+
+
+class Trace(NamedTuple):
+    """Every block that was alive at some moment from `first` to `now`."""
+
+    blocks: list[Block]
+    first: int
+    now: int
 
 
 class Reading(NamedTuple):
@@ -28,6 +48,7 @@ class Source(Protocol):
     name: str  # "cuda:0" or "cpu"
     model: str | None
     capacity: int | None
+    has_trace: bool  # whether `trace_since` can ever answer
 
     def read(self) -> Reading:
         """The counters, leaving the peaks running."""
@@ -50,5 +71,11 @@ class Source(Protocol):
 
         Where listing them all would cost too much, only those at the addresses in `sample`.
         """
+
+    def keep_trace(self, on: bool) -> None:
+        """Start or stop keeping every allocation, with its stack, for `trace_since`."""
+
+    def trace_since(self, moment: int) -> Trace | None:
+        """The live blocks and those freed since `moment`, as far back as they are remembered."""
 
     def close(self) -> None: ...

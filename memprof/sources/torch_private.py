@@ -35,6 +35,12 @@ def node_order(node: Any) -> int:
         return 0
 
 
+def next_node_order() -> int:
+    """What `node_order` will give for this thread's next node."""
+    peek = _find("autograd._get_sequence_nr")
+    return peek() if peek else 0
+
+
 @functools.cache
 def _saved_names(node_type: type) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
@@ -187,7 +193,7 @@ def start_cuda_history(stacks: bool, events: int) -> bool:
     """Keep each new block's Python stack, the last so many allocator events, or both."""
     return _record_history(
         enabled="all" if events else "state",
-        context="state" if stacks else None,
+        context=("alloc" if events else "state") if stacks else None,
         max_entries=max(events, 1),
     )
 

@@ -21,7 +21,6 @@ class BatchWatch:
     def __init__(self, event_log: EventLog) -> None:
         self.inputs: schema.Shapes = {}  # of this step's largest pass
         self.elements = 0  # in all of this step's passes
-        self.sites: list[schema.Site] = []  # of a large batch's activations
         self._event_log = event_log
         self._input_elements = self._largest_in_step = self._most_elements = self._peak = 0
         self._largest_inputs: schema.Shapes = {}
@@ -47,9 +46,7 @@ class BatchWatch:
         )
         if self._event_log.rows == 1 or peak > self._peak * NEW_PEAK > 0:
             self._peak = peak
-            sites = {(s.file, s.line): s for s in (*self.sites[:2], *calling_sites(self._stack))}
-            self._event_log.event(schema.Batch(self.inputs, list(sites.values())))
-        self.sites = []
+            self._event_log.event(schema.Batch(self.inputs, calling_sites(self._stack)))
 
     def step_ended(self) -> None:
         self.elements = self._largest_in_step = 0

@@ -88,6 +88,11 @@ class ModuleMemory:
         found = [self._modules_on(device, roots) for device in self._meter.sources]
         return [modules for modules in found if modules.modules]
 
+    def names(self) -> dict[int, str]:
+        """The name of each module that ran in this step, by its id."""
+        roots = [root for known in self._roots.values() if (root := known.ref()) is not None]
+        return {key: name for key, (name, _) in folded_names(roots).items()}
+
     # Forward
 
     def module_begins(self, module: Any, outermost: bool) -> bool:
@@ -196,6 +201,12 @@ class ModuleMemory:
         uses = [use for use in folded.values() if use.activations or use.parameters]
         uses.sort(key=lambda use: -max(use.activations, use.peak or 0))
         return Modules(device, uses[:MOST_MODULES])
+
+
+def folded_names(roots: list[Any]) -> dict[int, tuple[str, Any]]:
+    """Each module by its id, with a name in which repeated layers are one, as `layers.*.mlp`."""
+    named = (pair for root in roots for pair in _named_modules(root, len(roots) > 1))
+    return {id(module): (_INDEX.sub("*", name), module) for name, module in named}
 
 
 def _named_modules(root: Any, with_prefix: bool) -> list[tuple[str, Any]]:

@@ -214,6 +214,8 @@ class Meter:
         self._cpu = CpuSource.start(self._host_limit) or HeapScanSource(
             self._count_tensors, self._host_limit
         )
+        if isinstance(self._cpu, CpuSource):
+            self._cpu.remember_peaks()
         self.adopt_everything()
         self._add(self._cpu)
 

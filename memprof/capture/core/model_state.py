@@ -11,6 +11,7 @@ import torch
 from memprof.capture.core import deepspeed_zero, tensors
 from memprof.capture.core.attributes import all_instances, class_name, instance_dict
 from memprof.capture.core.models import Models, optimized_by, parameters_of
+from memprof.recording.schema import ROLES
 from memprof.sources import torch_private
 
 _ADAM_HOMES = ("torch.optim.adam", "torch.optim.adamw", "deepspeed.ops.adam.")
@@ -24,6 +25,7 @@ class ModelState:
     gradients: Counter[str] = field(default_factory=Counter)
     optimizer_state: Counter[str] = field(default_factory=Counter)
     storages: dict[tensors.StorageKey, int] = field(default_factory=dict)
+    roles: dict[tensors.StorageKey, str] = field(default_factory=dict)  # of the storages
     weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
     may_leak: set[tensors.StorageKey] = field(default_factory=set)  # among the storages
     # The ids of weights that another thread trains. It may be freeing their gradients just now.
@@ -35,11 +37,12 @@ class ModelState:
     optimizers: list[Any] = field(default_factory=list)
 
     def count(self, category: Counter[str], found: Iterable[Any]) -> None:
+        role = next((name for name in ROLES[:3] if getattr(self, name) is category), "other")
         for tensor in found:
             for storage in tensors.storages_of(tensor):
                 key = tensors.key_of(storage)
                 if key not in self.storages:
-                    self.storages[key] = storage.nbytes()
+                    self.storages[key], self.roles[key] = storage.nbytes(), role
                     category[key[0]] += storage.nbytes()
 
 

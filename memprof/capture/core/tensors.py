@@ -95,6 +95,10 @@ def tensors_in(value: Any, name: str, depth: int = 3) -> Iterator[tuple[str, Any
 
 def gradient_nodes(roots: Any) -> Iterator[Any]:
     """The nodes that will write gradients, in a backward pass from these tensors."""
+    return filter(writes_gradient, graph_nodes(roots))
+
+
+def graph_nodes(roots: Any) -> Iterator[Any]:
     with torch_private.no_torch_function():
         pending = [grad_fn_of(root) for _, root in tensors_in(roots, "")]
     seen: set[Any] = set()
@@ -103,8 +107,7 @@ def gradient_nodes(roots: Any) -> Iterator[Any]:
         if node is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-            if writes_gradient(node):
-                yield node
+            yield node
 
 
 def writes_gradient(node: Any) -> bool:

@@ -67,6 +67,8 @@ class OomContext:
                 else None
             )
             failure.composition = recorder.breakdown.now(index, failure.phase, total, state, start)
+        frames = exceptions.finished_frames(error)
+        recorder.peaks.boundary.run(recorder.peaks.allocation_failed, index, failure.phase, frames)
         failure.trainable = state.trainable[source.name] or None
         failure.weight_width = state.weight_width
         self._boundary.run(self._describe_measures, failure, error, state.optimizers)

@@ -1,12 +1,14 @@
 """A heap scan: a walk from the program's variables to every tensor's storage."""
 
+import contextlib
 import enum
+import gc
 import re
 import sys
 import time
 import types
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from memprof.sources import torch_private
 SECONDS_ALLOWED = 2.0
 LONGEST_PATH = 14
 _NUMBER = re.compile(r"\d+")
+_NUMBERED = re.compile(r"(?<=[.\[])\d+")  # layers and positions, which are listed as one
 _NUMBERED_SIBLINGS = 4
 _CARRIED_GRAPHS = 4  # so few graphs are carried state, such as an LSTM's, and no history
 _OPAQUE = (
@@ -58,6 +61,7 @@ class Held:
     fill: float | None = None
     addresses: list[int] = field(default_factory=list)
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # bytes by shape
+    path: str = ""
     graphs: int = 0  # tensors that have one
     graph_bytes: int = 0
     unused_bytes: int = 0  # of storages that only a small view keeps alive
@@ -78,19 +82,37 @@ class HeapScan:
     reached: dict[tensors.StorageKey, int]  # with the models' own state
     library_modules: set[str]
     complete: bool
+    only_in_graphs: set[tensors.StorageKey] = field(default_factory=set)
+    only_in_unused: dict[tuple[str, str], list[tensors.StorageKey]] = field(default_factory=dict)
 
 
 # (parent, text, mark, depth); a root's parent is its scope.
 _Path = tuple[Any, str, Mark, int]
 
 
-def scan_heap(state: ModelState, library_modules: set[str] | None) -> HeapScan:
-    """Library modules are many, so only the named ones are searched; None searches them all."""
-    walk = _Walk(state)
-    frames = roots.running_frames()
+OnTensor = Callable[[tensors.StorageKey, Any, str | None], None]
+
+
+def scan_heap(
+    state: ModelState,
+    library_modules: set[str] | None,
+    on_tensor: OnTensor | None = None,
+    unused: frozenset[tuple[str, str]] = frozenset(),
+    finished: Iterable[types.FrameType] = (),
+) -> HeapScan:
+    """Library modules are many, so only the named ones are searched; None searches them all.
+
+    `on_tensor` gets each storage's first tensor, and its holder unless that is a graph. The
+    `unused` variables are searched last, so they get only what nothing else holds. `finished`
+    frames are those that an exception has left.
+    """
+    walk = _Walk(state, on_tensor)
+    frames = [*roots.running_frames(), *finished]
     walk.seen.update(map(id, [*frames, *roots.module_namespaces(), sys.modules]))
     with torch_private.no_torch_function():
-        walk.follow(roots.users_roots(frames))
+        variables = list(roots.users_roots(frames))
+        last = [root for root in variables if root[:2] in unused]
+        walk.follow(root for root in variables if root[:2] not in unused)
         walk.follow(roots.framework_roots(frames))
         del frames[:]  # the innermost holds this very list
         known = {key.scope for held in walk.holders.values() for key in held}
@@ -98,14 +120,35 @@ def scan_heap(state: ModelState, library_modules: set[str] | None) -> HeapScan:
             walk.follow(roots.library_roots(library_modules), into_library_classes=True)
         found = {key.scope for held in walk.holders.values() for key in held} - known
         walk.follow_graphs()
+        only_in_unused = {}
+        for root in last:
+            before = len(walk.reached)
+            walk.follow([root])
+            walk.follow_graphs()
+            if len(walk.reached) > before:
+                only_in_unused[root[:2]] = list(walk.reached)[before:]
     holders = {device: _finished(held, state) for device, held in walk.holders.items()}
-    return HeapScan(holders, walk.reached, found, walk.complete)
+    return HeapScan(holders, walk.reached, found, walk.complete, walk.in_graphs, only_in_unused)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Objects made by the scan would start a collection, and free what is being counted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Walk:
     """One breadth-first walk over the program's objects."""
 
-    def __init__(self, state: ModelState) -> None:
+    def __init__(self, state: ModelState, on_tensor: OnTensor | None) -> None:
+        self.in_graphs: set[tensors.StorageKey] = set()
+        self._on_tensor = on_tensor
         self.holders: dict[str, dict[Key, Held]] = {}
         self.reached = {key: n for key, n in state.storages.items() if key not in state.may_leak}
         self.seen: set[int] = set()
@@ -144,6 +187,7 @@ class _Walk:
                 self._drain(
                     deque((item, path) for item in kept if self._claim(item)), via_graph=True
                 )
+        self._graphs = []
 
     def _claim(self, value: Any) -> bool:
         """True, once, for an object that may lead to tensors."""
@@ -184,8 +228,11 @@ class _Walk:
                 held.bytes += size
                 held.tensors += 1
                 held.addresses.append(key[1])
+                if self._on_tensor is not None:
+                    self._on_tensor(key, tensor, None if via_graph else held.path)
                 if via_graph:
                     held.graph_bytes += size
+                    self.in_graphs.add(key)
                 elif not tensor.is_nested:
                     held.shapes[tuple(tensors.shape_of(tensor))] += size
                     held.unused_bytes += max(size - tensors.own_bytes(tensor), 0)
@@ -208,6 +255,8 @@ class _Walk:
         if key not in holders:
             fill = next((mark for mark in marks if type(mark) is float), None)
             holders[key] = Held(traits={m for m in marks if type(m) is str}, fill=fill)
+            if self._on_tensor is not None:
+                holders[key].path = redact_text(_NUMBERED.sub("*", key.path)[:300])
         return holders[key]
 
     def _has_time(self) -> bool:

@@ -3,11 +3,9 @@
 It only gathers evidence. Verdicts come from the recording, in `memprof.analysis`.
 """
 
-import contextlib
 import functools
-import gc
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from memprof.capture.core.alerts import Alerts
 from memprof.capture.core.event_log import EventLog
@@ -16,7 +14,7 @@ from memprof.capture.core.model_state import count_state
 from memprof.capture.core.models import Models
 from memprof.capture.core.stacks import current_stack, ranked_sites
 from memprof.capture.holders.cycles import find_cycle
-from memprof.capture.holders.heap_scan import HeapScan, scan_heap
+from memprof.capture.holders.heap_scan import HeapScan, collector_paused, scan_heap
 from memprof.capture.holders.overhead import OverheadLog
 from memprof.capture.holders.phase_stacks import PhaseStacks
 from memprof.capture.holders.trend import WINDOW, Trend
@@ -24,7 +22,7 @@ from memprof.capture.holders.watchlist import UNREACHED, Watchlist
 from memprof.capture.phases.model_calls import ModelCalls
 from memprof.common.budget import Budget
 from memprof.common.units import KIB, MIB
-from memprof.recording.schema import Cycle, Holder, ScanEvent, Site
+from memprof.recording.schema import Cycle, Holder, ScanEvent
 from memprof.sources import torch_private
 from memprof.sources.source import Blocks
 
@@ -77,7 +75,7 @@ class LeakScanner:
 
     def count_cpu_tensors(self) -> tuple[int, int]:
         """Bytes and number of the CPU storages within reach, where nothing counts them exactly."""
-        with _collector_paused():
+        with collector_paused():
             reached = self._scan_heap(self._library_modules).reached
         sizes = [size for (device, _), size in reached.items() if device == "cpu"]
         return sum(sizes), len(sizes)
@@ -105,23 +103,13 @@ class LeakScanner:
             device.floor_at_step = now.requested
         self._has_moved |= rss - self._rss_at_scan > HOST_GROWTH
         if (is_urgent or self._is_due(row)) and self.budget.is_left and self._can_scan():
-            with self.budget.charged(), _collector_paused():
+            with self.budget.charged(), collector_paused():
                 self._scan(row)
             self._rss_at_scan = rss
         self._trace(self._wants_tracing(row))
         if self._scan_row == row:
             self._traced_since_scan = self.is_tracing
         self.alerts.review_if_due()
-
-    def large_batch_begins(self) -> None:
-        """The batch may cause a spike that never comes again, so record its stacks now."""
-        if self.budget.is_left:
-            self._trace(True)
-
-    def lines_of_activations(self) -> list[Site]:
-        """Called as a large batch's backward begins, when its activations are all alive."""
-        with self.budget.charged():
-            return ranked_sites(b for i in self._meter.sources for b in self._blocks(i).values())
 
     def evaluation_goes_on(self) -> None:
         is_early = self._evaluations < TRACED_EVALUATIONS
@@ -145,7 +133,7 @@ class LeakScanner:
             if is_due and self._can_scan():
                 self._eval_scans += 1
                 model_calls.kept_outputs_at_scan = kept_bytes
-                with self.budget.charged(), _collector_paused():
+                with self.budget.charged(), collector_paused():
                     scan, watchlist = self._scan_heap(set()), self._device(index).watchlist
                     holder = watchlist.biggest_newcomer(scan, self._blocks(index))
                 if holder is not None and 2 * holder.bytes > kept_bytes:
@@ -264,15 +252,3 @@ class LeakScanner:
                 Watchlist(name, self._phase_stacks, has_total=not is_host)
             )
         return self._devices[index]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Objects made by the scan would start a collection, and free what is being counted."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -36,6 +36,10 @@ class OverheadLog:
                 sum(found.values()), len(found), traits={"workspace"}, addresses=list(found)
             )
 
+    def workspaces(self, index: int) -> dict[int, int]:
+        """Their sizes, by address, as of the last heap scan."""
+        return self._workspaces.get(index, {})
+
     def write_if_changed(self) -> None:
         for index, source in self._meter.sources.items():
             if isinstance(source, CudaSource):

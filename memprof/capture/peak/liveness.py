@@ -1,0 +1,117 @@
+"""Which of the user's variables the program can never read again, going by its bytecode."""
+
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterator
+
+from memprof.capture.core.stacks import is_users
+from memprof.common.imports import ipython_shell
+
+# With any of these, code can read a variable without naming it.
+_INDIRECT = {"locals", "globals", "vars", "eval", "exec", "breakpoint", "set_trace", "__main__"}
+_NO_FALL_THROUGH = (
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE_VARARGS",
+    "RERAISE",
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+)
+_ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|GLOBAL)")
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+_VARARGS, _VARKEYWORDS, _OPTIMIZED = 0x4, 0x8, 0x1
+
+
+def unused_variables(frames: list[types.FrameType]) -> frozenset[tuple[str, str]]:
+    """As (scope, name), the way a heap scan names its roots."""
+    unused, used = set(), set()
+    for frame in frames:
+        code = frame.f_code
+        if not is_users(code.co_filename):
+            continue
+        if code.co_flags & _OPTIMIZED:
+            scope = f"{code.co_name}()"
+        elif _is_main_script(frame):
+            scope = "__main__"
+        else:
+            continue
+        dead = dead_names(code, frame.f_lasti)
+        unused |= {(scope, name) for name in dead}
+        used |= {(scope, name) for name in code.co_varnames if name not in dead}  # by recursion
+    return frozenset(unused - used)
+
+
+def _is_main_script(frame: types.FrameType) -> bool:
+    """Any other module's globals can be imported, and a notebook's are read by later cells."""
+    is_main = frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>"
+    return is_main and ipython_shell() is None
+
+
+@functools.lru_cache(maxsize=64)
+def dead_names(code: types.CodeType, offset: int) -> frozenset[str]:
+    """Variables that are assigned again, or never read, on every path from `offset`."""
+    nested = list(_nested(code))
+    if any(_INDIRECT.intersection(inner.co_names) for inner in (code, *nested)):
+        return frozenset()
+    steps = list(dis.get_instructions(code))
+    effects = [_effects(step) for step in steps]
+    successors = _successors(code, steps)
+    live: list[frozenset[str]] = [frozenset()] * len(steps)
+    has_changed = True
+    while has_changed:
+        has_changed = False
+        for at in reversed(range(len(steps))):
+            reads, writes = effects[at]
+            now = reads | (frozenset().union(*(live[to] for to in successors[at])) - writes)
+            has_changed |= now != live[at]
+            live[at] = now
+    current = max(at for at, step in enumerate(steps) if step.offset <= max(offset, 0))
+    needed = set(live[current])
+    # The caller holds the arguments, and inner functions can read a script's globals at any time.
+    arguments = code.co_argcount + code.co_kwonlyargcount
+    arguments += bool(code.co_flags & _VARARGS) + bool(code.co_flags & _VARKEYWORDS)
+    needed |= {*code.co_varnames[:arguments], *code.co_cellvars}
+    if not code.co_flags & _OPTIMIZED:
+        needed |= {name for inner in nested for name in inner.co_names}
+    return frozenset(name for _, writes in effects for name in writes) - needed
+
+
+def _successors(code: types.CodeType, steps: list[dis.Instruction]) -> list[list[int]]:
+    """For each instruction, those that can run next, its exception handlers included."""
+    index = {step.offset: at for at, step in enumerate(steps)}
+    # Python 3.10 has no table of handlers: a SETUP instruction covers the code up to its target.
+    covers = [(s.offset, s.argval, s.argval) for s in steps if _sets_up_handler(s)]
+    table = getattr(dis.Bytecode(code), "exception_entries", ())
+    covers += [(entry.start, entry.end, entry.target) for entry in table]
+    successors = []
+    for at, step in enumerate(steps):
+        targets = [index[to] for start, end, to in covers if start <= step.offset < end]
+        if step.opcode in _JUMPS:
+            targets.append(index[step.argval])
+        if at + 1 < len(steps) and not step.opname.startswith(_NO_FALL_THROUGH):
+            targets.append(at + 1)
+        successors.append(targets)
+    return successors
+
+
+def _sets_up_handler(step: dis.Instruction) -> bool:
+    return step.opname.startswith("SETUP_") and step.opcode in _JUMPS
+
+
+def _effects(step: dis.Instruction) -> tuple[frozenset[str], frozenset[str]]:
+    """The variables that an instruction reads, and those that it assigns."""
+    kinds = _ACCESS.findall(step.opname)  # from Python 3.13, one instruction may have two
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    pairs = list(zip(kinds, names, strict=False))
+    writes = frozenset(name for kind, name in pairs if kind == "STORE")
+    return frozenset(name for kind, name in pairs if kind != "STORE") - writes, writes
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _nested(constant)

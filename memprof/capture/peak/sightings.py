@@ -1,0 +1,121 @@
+"""What tensors were seen to be. An allocator knows a block's size and stack, but not its shape."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from memprof.capture.core import tensors
+from memprof.sources import torch_private
+from memprof.sources.source import Block, Stack
+
+MOST_SIGHTINGS = 50_000
+MOST_LESSONS = 20_000
+Moments = dict[str, int]  # each device's count of allocations, by its name
+
+
+class Label(NamedTuple):
+    category: str | None = None
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    module: str | None = None
+    holder: str | None = None
+
+    def over(self, other: "Label") -> "Label":
+        """This label, with its gaps filled from the other."""
+        return Label._make(a if a is not None else b for a, b in zip(self, other, strict=True))
+
+
+NO_LABEL = Label()
+IN_GRAPH = ""  # in place of a holder, for a tensor that only an autograd graph keeps
+_VARIES: Any = object()  # in place of a field on which one stack's blocks disagree
+
+
+def place_of(tensor: Any) -> tuple[str, int] | None:
+    """A plain tensor's device and block. Asking for its storage would add a reference to it."""
+    if type(tensor) is not tensors.Tensor:
+        return None
+    with contextlib.suppress(RuntimeError):  # sparse, nested or wrapped by a transform
+        offset = tensor.storage_offset() * tensor.element_size()
+        return str(tensor.device), tensor.data_ptr() - offset
+    return None
+
+
+def form_of(tensor: Any) -> tuple[int, Label]:
+    """A tensor's own bytes, and its shape and type."""
+    dtype = str(tensors.Tensor.dtype.__get__(tensor)).removeprefix("torch.")
+    return tensors.own_bytes(tensor), Label(shape=tuple(tensors.shape_of(tensor)), dtype=dtype)
+
+
+class Sightings:
+    """Labels by address and moment. They are numbers and names, and keep no tensor alive."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, int], list[tuple[int, int, Label]]] = {}
+        self._count = 0
+
+    def forget(self) -> None:
+        self._seen, self._count = {}, 0
+
+    def add(self, place: tuple[str, int], moments: Moments, size: int, label: Label) -> None:
+        """`size` is the tensor's own. If its block is larger, it is a view and not the block."""
+        if place[0] in moments and self._count < MOST_SIGHTINGS:
+            self._count += 1
+            self._seen.setdefault(place, []).append((moments[place[0]], size, label))
+
+    def add_tensors(self, found: Iterable[Any], moments: Moments) -> None:
+        with torch_private.no_torch_function():
+            for tensor in found:
+                if place := place_of(tensor):
+                    self.add(place, moments, *form_of(tensor))
+
+    def label_of(self, device: str, block: Block, known_since: int) -> Label:
+        """Before `known_since`, another block may have had this one's address."""
+        label = NO_LABEL
+        for moment, size, seen in self._seen.get((device, block.address), ()):
+            is_whole = size == block.size
+            if block.born <= moment <= block.died and (is_whole or moment >= known_since):
+                label = label.over(seen if is_whole else seen._replace(shape=None))
+        return label
+
+
+class Lessons:
+    """What each stack's blocks have turned out to be, for steps in which nothing was looked at."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[tuple[Stack, int], Label] = {}
+        self._by_stack: dict[Stack, Label] = {}
+        self._shapes: dict[Stack, dict[tuple[int, ...], int]] = {}  # a few, with their bytes
+
+    def learn(self, block: Block, label: Label) -> None:
+        stack, size = block.stack, block.size
+        if not stack or label == NO_LABEL or len(self._by_size) >= MOST_LESSONS:
+            return
+        self._by_size[stack, size] = _agreed(self._by_size.get((stack, size), label), label)
+        self._by_stack[stack] = _agreed(self._by_stack.get(stack, label), label)
+        if label.shape and len(shapes := self._shapes.setdefault(stack, {})) < 4:
+            shapes[label.shape] = size
+
+    def label_of(self, block: Block, may_be_held: bool) -> Label:
+        alike, shape = self._by_stack.get(block.stack, NO_LABEL), self._grown_shape(block)
+        label = self._by_size.get((block.stack, block.size), NO_LABEL)
+        if may_be_held or shape:
+            label = label.over(alike._replace(shape=shape))
+        else:
+            label = label._replace(category=None, holder=None).over(Label(module=alike.module))
+        return Label._make(None if value is _VARIES else value for value in label)
+
+    def _grown_shape(self, block: Block) -> tuple[int, ...] | None:
+        """For a tensor that was seen to grow in its first dimension only, as by `cat`."""
+        shapes = self._shapes.get(block.stack, {})
+        rows = {(shape[1:], size / shape[0]) for shape, size in shapes.items()}
+        if len(shapes) < 2 or len(rows) > 1:
+            return None
+        ((rest, row_bytes),) = rows
+        return None if block.size % row_bytes else (int(block.size / row_bytes), *rest)
+
+
+def _agreed(known: Label, new: Label) -> Label:
+    return Label._make(
+        a if b is None or a == b else b if a is None else _VARIES
+        for a, b in zip(known, new, strict=True)
+    )

@@ -1,0 +1,66 @@
+"""Looks at the program's objects, to label the blocks that are alive just now."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from memprof.capture.breakdown.module_memory import folded_names
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import instance_dict
+from memprof.capture.core.model_state import ModelState, count_state
+from memprof.capture.core.models import Models
+from memprof.capture.holders.heap_scan import HeapScan, collector_paused, scan_heap
+from memprof.capture.peak.sightings import IN_GRAPH, Label, Moments, Sightings, form_of
+from memprof.sources import torch_private
+
+
+def survey_state(models: Models, row: int, seen: Sightings, moments: Moments) -> ModelState:
+    """Labels weights, gradients and optimizer state, each with the module that it belongs to."""
+    state = count_state(models, row)
+    with torch_private.no_torch_function():
+        for tensor, module in _owned(models, row, state):
+            for storage in tensors.storages_of(tensor):
+                key, (size, form) = tensors.key_of(storage), form_of(tensors.local_part(tensor))
+                if size == storage.nbytes():  # not a view into a buffer that modules share
+                    role = state.roles.get(key, "parameters")
+                    seen.add(key, moments, size, form._replace(category=role, module=module))
+    for key, role in state.roles.items():
+        seen.add(key, moments, state.storages[key], Label(category=role))
+    return state
+
+
+def survey_heap(
+    state: ModelState,
+    seen: Sightings,
+    moments: Moments,
+    unused: frozenset[tuple[str, str]] = frozenset(),
+    finished: list[types.FrameType] | None = None,
+) -> HeapScan:
+    """Labels every other tensor within reach, with its holder unless that is a graph."""
+
+    def on_tensor(key: tensors.StorageKey, tensor: Any, holder: str | None) -> None:
+        if not tensor.is_nested:
+            size, form = form_of(tensors.local_part(tensor))
+            seen.add(key, moments, size, form._replace(holder=holder or IN_GRAPH))
+
+    with collector_paused():
+        return scan_heap(state, set(), on_tensor, unused, finished or [])
+
+
+def _owned(models: Models, row: int, state: ModelState) -> Iterator[tuple[Any, str]]:
+    roots = models.modules(row)
+    entries = {
+        id(weight): entry
+        for optimizer in models.optimizers(row)
+        for weight, entry in list(instance_dict(optimizer).get("state", {}).items())
+    }
+    for name, module in folded_names(roots).values():
+        for _, weight in torch.nn.Module.named_parameters(module, recurse=False):
+            if torch.nn.parameter.is_lazy(weight) or id(weight) in state.foreign:
+                continue
+            moments = (tensor for _, tensor in tensors.tensors_in(entries.get(id(weight)), ""))
+            for tensor in (weight, tensors.grad_of(weight), *moments):
+                if tensor is not None:
+                    yield tensor, name
