@@ -54,6 +54,7 @@ def peak_of(
     else:
         peak = Peak(phase, None, size, [Tensors(size, None, "unknown")])
     steps = recording.all(TracedStep, index)
+    steps = [step for step in steps if step.row > 1] or steps  # the first is not typical
     highest = max((step.peak for step in steps), default=0)
     peak.traced_step = next((s for s in reversed(steps) if _is_close(s.peak, highest)), None)
     peak.savings = savings_of(peak.traced_step, series) if peak.traced_step else []

@@ -83,7 +83,7 @@ def _peak_after(change: WhatIf, step: TracedStep, series: DeviceSeries) -> int:
     first = int(np.argmax(applies[1:]))
     highest = 0
     for name, phase in series.phases.items():
-        like = "optimizer_step" if name == "optimizer_init" else name
+        like = "optimizer_step" if name == "optimizer_init" and name not in change.falls else name
         fall = change.falls.get(like, change.size * change.is_resident)
         is_lower = applies[np.clip(phase.rows + 1, 0, len(applies) - 1)] & (phase.rows >= 0)
         if change.is_resident and name == "other":  # in which they may have been loaded and used

@@ -247,7 +247,7 @@ class Profiler:
         if not self._has_reported_error:
             self._has_reported_error = True
             warn(text)
-            self.event_log.sample(schema.Notice(text[0].upper() + text[1:]))
+            self.event_log.event_for_report(schema.Notice(text[0].upper() + text[1:]))
 
 
 def _forget_in_child() -> None:

@@ -65,8 +65,8 @@ class EventLog:
         else:
             self._remember(line)
 
-    def sample(self, event: schema.Event) -> None:
-        """Writes an event from the heartbeat's thread. It is not kept for live warnings."""
+    def event_for_report(self, event: schema.Event) -> None:
+        """It is not kept for live warnings, so the heartbeat's thread may write it too."""
         self.writer.append(self._stamped(event))
 
     def write_rows(self, lines: bytes) -> None:

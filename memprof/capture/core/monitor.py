@@ -95,7 +95,7 @@ class Monitor:
             if place != self._place:
                 header = self._event_log.header
                 header.rank, header.world_size = place
-                self._event_log.sample(Identity(*place))
+                self._event_log.event_for_report(Identity(*place))
 
     def driver_sample(self, index: int, source: "CudaSource") -> DriverSample | None:
         """For the program's own threads, which may read the allocator."""
@@ -171,9 +171,9 @@ class Monitor:
                 return
         self._last_host, self._host_written_at = dataclasses.replace(sample), time.monotonic()
         self._highest_host = max(self._highest_host, level)
-        self._event_log.sample(sample)
+        self._event_log.event_for_report(sample)
 
     def _write_if_fuller(self, sample: DriverSample | None) -> None:
         if sample is not None and sample.used > self._fullest.get(sample.device, 0):
             self._fullest[sample.device] = sample.used + _SMALLEST_CHANGE
-            self._event_log.sample(sample)
+            self._event_log.event_for_report(sample)

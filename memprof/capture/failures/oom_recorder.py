@@ -111,7 +111,7 @@ class OomRecorder:
         if self.oom_context is not None:
             self.oom_context.complete(failure, error, message)
             self._save_snapshot(failure, error, self.oom_context)
-        self._event_log.sample(HostSample(self._host.rss(), *host))
+        self._event_log.event_for_report(HostSample(self._host.rss(), *host))
         self._event_log.event(failure)
         self._event_log.writer.tend()  # a launcher may kill this rank at any moment now
 

@@ -63,13 +63,7 @@ def _find_untrained(evidence: Evidence, modules: list[Any], optimizers: list[Any
     # If the optimizer has no model's weights, it updates master copies of them.
     if not any(map(is_trained, modules)):
         return
-    gradients = {
-        id(module): [
-            place for p in parameters_of(module) if (place := place_of(tensors.grad_of(p)))
-        ]
-        for module in modules
-        if not is_trained(module)
-    }
+    gradients = {id(module): _gradients_of(module) for module in modules if not is_trained(module)}
     if not any(gradients.values()):
         return
     for optimizer in all_instances(torch.optim.Optimizer):  # also those that have yet to step

@@ -14,9 +14,9 @@ FIRST_TIMES = 2  # that evaluation, saving, logging or a phase of the user's is 
 class HistorySwitch:
     """On all the time where steps wait for the GPU. Otherwise only where a peak is likely."""
 
-    def __init__(self, meter: Meter, budget: Budget) -> None:
+    def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._budget = budget
+        self._budget = Budget()
         self.is_on = self._is_affordable = False
         self._entered: Counter[str] = Counter()
         self._shares: deque[float] = deque(maxlen=8)

@@ -9,6 +9,7 @@ from typing import Any
 from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import END, PEAK, Interval, Meter
+from memprof.capture.core.model_state import ModelState
 from memprof.capture.core.models import Models
 from memprof.capture.peak.evidence import gather_evidence
 from memprof.capture.peak.history import HistorySwitch
@@ -63,8 +64,9 @@ class PeakTracer:
         self._models = models
         self.boundary = boundary
         self._workspaces = workspaces
-        self._budget = Budget()
-        self.history = HistorySwitch(meter, self._budget)
+        # Each has its own, so that a large model's first steps leave time for a later peak.
+        self._step_budget, self._budget = Budget(), Budget()
+        self.history = HistorySwitch(meter)
         self._sightings, self._lessons = Sightings(), Lessons()
         self._log: StepLog | None = None
         self._evidence = Evidence()
@@ -81,11 +83,11 @@ class PeakTracer:
 
     def step_began(self) -> None:
         self._drop_log()
-        if self._budget.is_left and self._moments():
+        if self._step_budget.is_left and self._moments():
             self.history.turn_on()
             self._sightings.forget()
             self._log, self._evidence = StepLog(self._moments(), self._sightings), Evidence()
-            with self._budget.charged():  # the last step's gradients may be about to go
+            with self._step_budget.charged():  # the last step's gradients may be about to go
                 self._survey_state()
 
     def module_began(self, module: Any, outermost: bool) -> None:
@@ -99,9 +101,9 @@ class PeakTracer:
                 self._logits_width = self._log.logits[1][-1]
 
     def backward_begins(self, roots: Any, retains_graph: bool) -> None:
-        if self._log is None or not self._may_look():
+        if self._log is None or torch_private.profiler_sees_python():
             return
-        with self._budget.charged():
+        with self._step_budget.charged():
             if not self._log.backwards:
                 row, moments = self._event_log.rows, self._moments()
                 self._evidence = gather_evidence(self._models, row, self._sightings, moments)
@@ -111,7 +113,7 @@ class PeakTracer:
         if self._log is not None:
             self._log.backward_ends()
             if self._log.backwards == 1:
-                with self._budget.charged():
+                with self._step_budget.charged():
                     self._survey_state()
 
     def _on_node(self, number: int, saved: list[Place], gradients: Any) -> None:
@@ -202,13 +204,16 @@ class PeakTracer:
         log: StepLog | None = None,
         names: dict[int, str] | None = None,
     ) -> None:
+        # Leaps are few, so they are listed whatever the budget.
+        listed = (size for (device, _), size in self._listed.items() if device == index)
+        is_leap = peak.bytes > max(listed, default=0) * LEAP
         is_new = peak.bytes * NEW_PEAK > self._listed.get((index, kind), 0)
         self._listed[index, kind] = max(self._listed.get((index, kind), 0), peak.bytes)
         if names and log is not None:
             self._traced[index] = peak.bytes
-        if not self._budget.is_left or index not in self._meter.sources:
+        if index not in self._meter.sources or not (is_leap or log or self._budget.is_left):
             return
-        with self._budget.charged():
+        with (self._step_budget if log else self._budget).charged():
             naming = self._naming(index, peak.start, log, names)
             if naming is None:
                 return
@@ -219,7 +224,7 @@ class PeakTracer:
             start = log.start.get(naming.device, -1) if log else -1
             if names and naming.trace.first <= start < naming.trace.now:
                 naming.start = start
-                self._event_log.event(describe_step(index, naming, self._evidence))
+                self._event_log.event_for_report(describe_step(index, naming, self._evidence))
 
     def _inventory(self, index: int, peak: _Peak, naming: Naming) -> Inventory | None:
         """None if the allocator no longer remembers the peak, or never knew its blocks."""
@@ -235,11 +240,7 @@ class PeakTracer:
         if rest > peak.bytes * (0.2 if is_whole else 0.02):
             return None
         blocks = alive_at(trace.blocks, start + used.index(found)) if found else []
-        lasting = [block for block in blocks if block.died == ALIVE]
-        labels = zip(lasting, map(naming.label, lasting), strict=True)
-        unnamed = sum(
-            b.size for b, label in labels if label.category == "other" and not label.holder
-        )
+        unnamed = sum(b.size for b in blocks if b.died == ALIVE and naming.lacks_holder(b))
         if unnamed > UNNAMED_SHARE * peak.bytes and self._may_scan():
             self._survey_heap(readings=self._meter.read())
             naming.learn()
@@ -282,7 +283,7 @@ class PeakTracer:
 
     def _ask_for_step(self, size: int, size_before: int) -> None:
         has_settled = abs(size - size_before) <= size / 500
-        if has_settled and self._extra_steps < MOST_EXTRA_STEPS and self._budget.is_left:
+        if has_settled and self._extra_steps < MOST_EXTRA_STEPS and self._step_budget.is_left:
             self._extra_steps += 1
             self.wants_step = True
 
@@ -300,13 +301,11 @@ class PeakTracer:
             s.name: readings[i].allocations for i, s in sources if s.has_trace and i in readings
         }
 
-    def _may_look(self) -> bool:
-        return self._budget.is_left and not torch_private.profiler_sees_python()
-
     def _may_scan(self) -> bool:
-        return self._heap_scans < MOST_HEAP_SCANS and self._may_look()
+        is_affordable = self._heap_scans < MOST_HEAP_SCANS and self._budget.is_left
+        return is_affordable and not torch_private.profiler_sees_python()
 
-    def _survey_state(self, readings: dict[int, Reading] | None = None) -> Any:
+    def _survey_state(self, readings: dict[int, Reading] | None = None) -> ModelState:
         moments = self._moments(readings)
         return survey_state(self._models, self._event_log.rows, self._sightings, moments)
 

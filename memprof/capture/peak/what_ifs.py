@@ -231,7 +231,7 @@ def _fused_optimizer(step: _Step) -> Iterator[_Change]:
         temporaries: dict[Block, list[Block]] = {
             block: []
             for phase, first, last in step.phases.stretches(step.start, step.end)
-            if phase == "optimizer_step"
+            if phase.startswith("optimizer")
             for block in step.born_between(first, last)
             if block.died <= last
         }

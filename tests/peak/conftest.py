@@ -1,0 +1,39 @@
+import runpy
+import textwrap
+
+import pytest
+
+import memprof
+
+HEADER = "import copy\nimport torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.null_gpu)])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("null_gpu")(capacity=8 << 30)
+    return request.param
+
+
+@pytest.fixture
+def peak_of(device, tmp_path_factory, no_report, capsys):
+    """Runs a program's text as a function's body. A site's `code` is then one of its lines."""
+    import torch
+
+    def run(body):
+        folder = tmp_path_factory.mktemp("run")
+        script = folder / "train.py"
+        body = textwrap.indent(textwrap.dedent(body), "    ")
+        script.write_text(f"{HEADER}def main():{body}\nmain()\n")
+        with memprof.profile(folder), torch.device(device):
+            runpy.run_path(str(script))
+        assert "internal error" not in capsys.readouterr().err
+        (figures,) = memprof.load(folder).to_dict()["devices"]
+        peak = figures["peak"]
+        assert peak["bytes"] == pytest.approx(figures["peak_allocated"], rel=0.02)
+        assert sum(row["bytes"] for row in peak["tensors"]) == peak["bytes"]
+        sizes = [row["bytes"] for row in peak["tensors"]]
+        assert sizes == sorted(sizes, reverse=True)
+        return peak
+
+    return run
