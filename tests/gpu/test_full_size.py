@@ -92,8 +92,13 @@ def test_an_8b_lora_fine_tune_dies_of_the_logits_that_trainer_keeps(recent_trans
     assert details["smaller batch"].endswith("of earlier batches' outputs is being kept.")
     assert (spike.kind, spike.cause) == ("eval_spike", "logits_accumulate")
     assert all("preprocess_logits_for_metrics" in finding.fix for finding in (oom, spike))
-    weights = run.to_dict()["devices"][0]["composition"]["parameters"]
-    assert weights == pytest.approx(2 * 8.03e9, rel=0.01)
+    (device,) = run.to_dict()["devices"]
+    assert device["composition"]["parameters"] == pytest.approx(2 * 8.03e9, rel=0.01)
+    rows = device["peak"]["tensors"]
+    assert sum(row["bytes"] for row in rows) == pytest.approx(device["peak_allocated"], rel=0.02)
+    assert [(row["category"], row["shape"][1:]) for row in rows[:2]] == [
+        ("kept_logits", [2048, 128256])
+    ] * 2
 
 
 def test_7b_under_fsdp_fails_at_batch_size_one_in_its_first_update(recent_transformers, fail):

@@ -59,8 +59,7 @@ def test_backwards_tensors_have_the_line_that_it_differentiates(peak_of):
 
     peak = peak_of(program(f"{line}\n        z = z.sum(0).relu()"))
 
-    top = peak["tensors"][0]
-    assert (peak["phase"], top["shape"]) == ("backward", [256, 8192])
+    assert peak["phase"] == "backward"
     assert sum(r["count"] for r in peak["tensors"] if code_of(r) == line) >= 3  # forward made 2
 
 

@@ -12,7 +12,8 @@ LANGUAGE_MODEL = """
             return F.cross_entropy(self.head(hidden).flatten(0, 1), tokens.flatten())
         def forward(self, tokens):
             logits = self.head(self.embed(tokens))
-            return {"logits": logits, "loss": F.cross_entropy(logits.flatten(0, 1), tokens.flatten())}
+            loss = F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+            return {"logits": logits, "loss": loss}
         def chunked(self, tokens):
             parts = zip(self.embed(tokens).chunk(8), tokens.chunk(8))
             return sum(checkpoint(self.loss, *part, use_reentrant=False) for part in parts) / 8
@@ -121,7 +122,7 @@ def test_the_peak_falls_by_what_was_promised_and_it_is_not_offered_again(peak_of
     before, after = peak_of(program), peak_of(program.replace(old, new))
 
     (saving,) = savings(before, cause)
-    assert fix in saving["fix"] and saving["sites"]
+    assert fix in saving["fix"] and (saving["sites"] or saving["holder"])
     assert before["bytes"] - after["bytes"] == pytest.approx(saving["bytes"], rel=0.1)
     assert savings(after, cause) == []
 

@@ -46,7 +46,7 @@ class HistorySwitch:
         self._is_affordable = (
             self._meter.has_gpu and len(self._shares) > 2 and max(self._shares) < AFFORDABLE_SHARE
         )
-        if self.is_on or self._is_affordable:
+        if self.is_on or self._is_affordable or is_wanted:
             self._switch(self._is_affordable or (is_wanted and self._budget.is_left))
 
     def _switch(self, on: bool) -> None:

@@ -63,6 +63,8 @@ class Naming:
                 self.lessons.learn(block, self._seen(block))
 
     def label(self, block: Block) -> Label:
+        if self.workspaces.get(block.address) == block.size:
+            return Label(category="workspaces")
         label = self._seen(block)
         if self.phases.at(block.born) != "backward":
             # Many operators can share a line, and its holder has only the result.
@@ -105,8 +107,6 @@ class Naming:
         )
 
     def _seen(self, block: Block) -> Label:
-        if self.workspaces.get(block.address) == block.size:
-            return Label(category="workspaces")
         label = self.sightings.label_of(self.device, block, self.trace.first)
         turn = self._turn_of_node(block)
         call = self._calls.at(block.born) if turn is None else self._calls.values[turn]

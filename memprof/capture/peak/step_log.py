@@ -43,7 +43,7 @@ class StepLog:
         self.turns: list[tuple[Moments, int, Call | None]] = []
         self.nodes: list[NodeRun] = []
         self.logits: tuple[Place, tuple[int, ...]] | None = None
-        self.backwards = 0
+        self.backwards = self.calls_with_logits = 0
         self.retains_graph = self.reuses_graph = False
         self._sightings = sightings
         self._running: Call | None = None
@@ -69,6 +69,7 @@ class StepLog:
                     call.outputs.append(place)
                     if call.parent is None and _are_logits(name, tensor):
                         self.logits = place, tuple(tensor.shape)
+                        self.calls_with_logits += 1
 
     def backward_begins(
         self, roots: Any, retains_graph: bool, on_node: Callable[..., None]

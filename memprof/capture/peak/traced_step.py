@@ -6,6 +6,7 @@ from memprof.capture.peak.naming import Naming, key_of, merged
 from memprof.capture.peak.timeline import levels
 from memprof.capture.peak.what_ifs import Evidence, what_ifs
 from memprof.recording.schema import Lifetime, PhaseStart, Tensors, TracedStep
+from memprof.sources.source import Block
 
 MOST_LIFETIMES = 150
 MOST_PHASES = 64
@@ -14,7 +15,8 @@ TIME_SLICES = 48  # blocks that come and go in the same slices are drawn as one
 
 def describe_step(index: int, naming: Naming, evidence: Evidence) -> TracedStep:
     start, end = naming.start, naming.trace.now
-    used = levels(naming.trace.blocks, start, end)
+    blocks = [block for block in naming.trace.blocks if block.died > start]
+    used = levels(blocks, start, end)
     peak = max(used)
     starts = [PhaseStart(name, at - start) for name, at, _ in naming.phases.stretches(start, end)]
     return TracedStep(
@@ -23,15 +25,16 @@ def describe_step(index: int, naming: Naming, evidence: Evidence) -> TracedStep:
         peak,
         used.index(peak),
         starts[:MOST_PHASES],
-        _lifetimes(naming, start, end, peak),
+        _lifetimes(naming, blocks, peak),
         list(what_ifs(naming, evidence)),
     )
 
 
-def _lifetimes(naming: Naming, start: int, end: int, peak: int) -> list[Lifetime]:
+def _lifetimes(naming: Naming, blocks: list[Block], peak: int) -> list[Lifetime]:
+    start, end = naming.start, naming.trace.now
     width = max((end - start) // TIME_SLICES, 1)
     groups: dict[tuple[object, ...], list[Lifetime]] = defaultdict(list)
-    for block in naming.trace.blocks:
+    for block in blocks:
         first, last = max(block.born, start) - start, min(block.died, end) - start
         is_lasting = first == 0 and last == end - start
         if last >= first and (is_lasting or block.size > peak / 2000):

@@ -147,10 +147,11 @@ class PeakTracer:
         self, totals: dict[str, Interval], peaks: dict[int, int], names: dict[int, str]
     ) -> None:
         """`names` are the modules', by id, if the step was sampled."""
-        self.wants_step = False
+        self.wants_step, is_rising = False, False
         for index, size in peaks.items():
             listed, waiting = self._listed.get((index, TRAINING), 0), self._waiting.get(index)
             is_new = size > (waiting.bytes if waiting else listed * NEW_PEAK)
+            is_rising |= is_new
             if waiting is not None and not is_new:
                 self._list(index, TRAINING, self._waiting.pop(index))
             if self._log is not None or is_new:
@@ -163,7 +164,7 @@ class PeakTracer:
             if size > self._traced.get(index, ALIVE) * NEW_LEVEL:
                 self._ask_for_step(size, self._last_peaks.get(index, 0))
         if self.history.is_on or self._meter.has_gpu:
-            self.history.step_ended(is_wanted=self._log is not None or bool(self._waiting))
+            self.history.step_ended(is_wanted=is_rising)
         if self._log is not None:
             self._drop_log()
         self._since, self._last_peaks = self._meter.latest.copy(), peaks
@@ -229,7 +230,8 @@ class PeakTracer:
     def _inventory(self, index: int, peak: _Peak, naming: Naming) -> Inventory | None:
         """None if the allocator no longer remembers the peak, or never knew its blocks."""
         source, trace = self._meter.sources[index], naming.trace
-        start = max(peak.start, trace.first)
+        # The moment of the last allocation before a step still has what was freed after it.
+        start = max(min(peak.start + 1, peak.end), trace.first)
         if start > peak.end:
             return None
         used = levels(trace.blocks, start, peak.end)

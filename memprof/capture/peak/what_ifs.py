@@ -198,7 +198,7 @@ def _checkpointing(step: _Step) -> Iterator[_Change]:
     for call, blocks in kept.get(name, []):
         runs = (n for n in step.log.nodes if call.first_node <= n.number < call.last_node)
         if (first := next(runs, None)) is not None:
-            again = first.start[step.device]
+            again = first.start[step.device] + 1
             for block in blocks:
                 if (step.device, block.address) not in step.evidence.held:
                     first_time = block._replace(died=call.end[step.device])
@@ -210,6 +210,8 @@ def _chunked_loss(step: _Step) -> Iterator[_Change]:
     """The logits, their fp32 copy, the softmax and their gradients all have one number of items."""
     if step.log.logits is None or step.log.logits[0][0] != step.device:
         return
+    if step.log.calls_with_logits > 2:  # more than a policy and its reference: chunks already
+        return
     batch, length, width = step.log.logits[1]
     counts = (batch * length * width, batch * (length - 1) * width)  # labels are shifted by one
     sizes = {count * item_bytes for count in counts for item_bytes in (2, 4)}
@@ -217,6 +219,7 @@ def _chunked_loss(step: _Step) -> Iterator[_Change]:
         block: [block._replace(size=math.ceil(block.size / LOSS_CHUNKS))]
         for block in step.blocks
         if block.size in sizes
+        and step.phases.at(block.born) in ("forward", "backward")
         and step.naming.label(block).category not in ("parameters", "gradients", "optimizer_state")
     }
     # A chunk is gone before the next is made, so none stays for backward or after it.
