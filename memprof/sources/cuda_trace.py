@@ -23,7 +23,8 @@ def trace_from(snapshot: dict[str, Any], device: int, now: int, since: int) -> T
         b["address"]: Block(b["address"], b["requested_size"], stack_of(b), 0, ALIVE)
         for b in live_blocks(segments)
     }
-    events = [*snapshot.get("device_traces", ()), *[[]] * (device + 1)][device]
+    traces = snapshot.get("device_traces", [])
+    events: list[dict[str, Any]] = traces[device] if device < len(traces) else []
     blocks: list[Block] = []
     moment = now
     for at in range(len(events) - 1, -1, -1):
