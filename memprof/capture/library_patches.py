@@ -12,6 +12,7 @@ from typing import Any
 from memprof.capture.core import deepspeed_zero
 from memprof.capture.core.attributes import instance_dict
 from memprof.capture.recorder import Recorder
+from memprof.capture.saves import SavePatches
 from memprof.common.imports import when_imported
 from memprof.common.patching import Patches
 from memprof.common.phase_rules import phase_of_update
@@ -38,6 +39,7 @@ class LibraryPatches:
             ("accelerate.utils.memory", self._patch_batch_size_search),
         ):
             self._patches.on_undo(when_imported(name, functools.partial(self._run, patch)))
+        SavePatches(self._recorder, self._patches, self._on_error).install()
 
     def _patch_batch_size_search(self, module: Any) -> None:
         def wrap(original: Method) -> Method:

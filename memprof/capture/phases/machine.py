@@ -1,5 +1,6 @@
 """Decides the current phase and where steps end, from what hooks and callbacks report."""
 
+import threading
 from typing import Any, Protocol
 
 import torch
@@ -49,6 +50,9 @@ class PhaseMachine:
         self._stepped_in_backward = self._counted_passes = False
         self._unmarked = UnmarkedSteps(models)
         self._replayed: set[int] = set()  # the graphs that ran in this step
+        self._thread = threading.get_ident()  # the one that last called a model
+        self._saving = False
+        self._calls_before_save: ModelCalls | None = None
 
     @property
     def model_calls(self) -> ModelCalls | None:
@@ -57,6 +61,10 @@ class PhaseMachine:
     @property
     def _training_seen(self) -> bool:
         return self._updated or self._unmarked.backward_seen or self._unmarked.training_is_coming
+
+    @property
+    def _name(self) -> str | None:
+        return self._named[-1] if self._named else "save" if self._saving else None
 
     # Model calls
 
@@ -223,6 +231,23 @@ class PhaseMachine:
                 )
         self._announce()
 
+    def save_begins(self) -> bool:
+        """True if `save_ends` must follow. Model calls stay open: an evaluation may go on."""
+        is_busy = self._name is not None or self._in_backward or self._optimizer is not None
+        if is_busy or threading.get_ident() != self._thread:
+            return False
+        self._add_to_phase()
+        self._saving, self._calls_before_save = True, self._model_calls
+        self._announce()
+        return True
+
+    def save_ends(self) -> None:
+        self._add_to_phase()
+        if self._model_calls is not self._calls_before_save:
+            self._close_model_calls()
+        self._saving, self._calls_before_save = False, None
+        self._announce()
+
     def step_begins(self, by_framework: bool) -> None:
         self._add_to_phase()
         if self._model_calls is not None and not self._model_calls.entry:
@@ -251,7 +276,7 @@ class PhaseMachine:
 
     def _add_to_phase(self, ends_step: bool = False) -> Interval:
         interval = self._meter.read_and_reset_peak(ends_step)
-        named = self._named[-1] if self._named else None
+        named = self._name
         if named is not None and named != "eval":
             self._add(named, interval)
         elif self._model_calls is not None:
@@ -280,13 +305,14 @@ class PhaseMachine:
         return "other" if self._past_setup else "setup"
 
     def _announce(self) -> None:
-        phase = self._named[-1] if self._named else self._unnamed_phase()
+        phase = self._name or self._unnamed_phase()
         if phase != self.phase:
             self.phase = phase
             self._listener.phase_changed(phase)
 
     def _open_model_calls(self, mode: Mode) -> ModelCalls:
-        label = "forward" if self._in_framework_step or self._named else None
+        label = "forward" if self._in_framework_step or self._name else None
+        self._thread = threading.get_ident()
         self._model_calls = ModelCalls(mode, dict(self._meter.latest), label)
         self._past_setup = True
         if not self._step_has_begun:
