@@ -33,6 +33,7 @@ KINDS = {
     "eval_residue": Kind("eval_residue.find_eval_residue", chart=FLOOR),
     "cycle_garbage": Kind("cycle_garbage.find_cycle_garbage", chart=FLOOR, needs_time=True),
     "batch_spike": Kind("batch_spikes.find_batch_spikes", site_label="at"),
+    "phase_spike": Kind("phase_spikes.find_phase_spikes"),
     "host_leak": Kind("host_leaks.find_host_leaks", chart=RSS, needs_time=True, may_level_off=True),
     "fragmentation": Kind("fragmentation.find_fragmentation"),
     "imbalance": Kind(),

@@ -277,3 +277,26 @@ def test_on_a_machine_with_a_gpu_a_cpu_run_is_counted_from_its_first_use(
         for _ in range(3):
             (batch() @ weight).sum().backward()
     assert rows_of(recording_in(tmp_path / "bare"), "backward") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("rare_every", [None, 6])
+def test_phases_that_hold_the_training_are_no_spike(tmp_path, model, optimizer, rare_every):
+    with memprof.profile(tmp_path) as prof:
+        for step in range(1, 25):
+            is_rare = rare_every and step % rare_every == 0
+            with prof.phase("generator" if is_rare else "critic"):
+                model(batch(8192 if is_rare else 2048)).square().mean().backward()
+            optimizer.step()
+    assert [finding for finding in prof.run.findings if finding.kind == "phase_spike"] == []
+
+
+def test_a_rare_phase_beside_a_named_training_phase_is_a_spike(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path) as prof:
+        for step in range(1, 25):
+            if step == 12:
+                with prof.phase("cluster"):
+                    torch.ones(2048, 2048).sum()
+            with prof.phase("train"):
+                train(model, optimizer, 1)
+    found = [(finding.kind, finding.phase, finding.step) for finding in prof.run.findings]
+    assert found == [("phase_spike", "cluster", 12)]

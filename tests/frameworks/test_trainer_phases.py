@@ -222,3 +222,21 @@ def test_distilgpt2_has_every_phase_and_identical_weights(tmp_path):
     memprof.load(recording.path).save_html(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8").replace("<wbr>", "")
     assert [name for name in EVERY_PHASE if f">{name}<" not in page] == []
+
+
+def test_a_callbacks_on_save_is_save_with_its_model_calls(tmp_path):
+    class Export(TrainerCallback):
+        def on_save(self, args, state, control, model=None, **kwargs):
+            with torch.no_grad():
+                for _ in range(3):
+                    model(input_ids=torch.ones(1, 4, dtype=torch.long))
+            torch.ones(2**23).sum()
+
+    make_trainer(tmp_path, [Export(), memprof.MemProfCallback()]).train()
+
+    recording = only_recording(tmp_path)
+    assert steps_of(recording) == steps_with(recording, "forward") == [1, 2, 3, 4, 5, 6]
+    assert peak_of(recording, "save") > 2**25 > peak_of(recording, "other")
+    assert [evaluation.batches for evaluation in recording.all(Evaluation)] == [3, 3]
+    (finding,) = memprof.load(recording.path).findings
+    assert (finding.kind, finding.phase, finding.step) == ("phase_spike", "save", 3)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analysis.detectors.capacity import is_near_capacity
+from memprof.analysis.detectors.excess import excess_at_spike
 from memprof.analysis.detectors.shapes import most_grown_input
 from memprof.analysis.finding import Finding
 from memprof.common.units import format_size
 from memprof.recording.model import DeviceSeries, Ints, Recording
 from memprof.recording.schema import Batch
 
+PASSES = ("forward", "backward")
 LEAST_STEPS = 12
 NEARBY_STEPS = 100
 SPIKE = 1.5  # times the median peak
@@ -21,7 +23,7 @@ ROUTINE = 0.03  # of the steps
 
 
 def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
-    peaks = series.per_step("peak_allocated", ("forward", "backward"))
+    peaks = series.per_step("peak_allocated", PASSES)
     if len(series) < LEAST_STEPS or peaks.max() <= 0:
         return
     added = peaks - _lasting_floor(series.floor)
@@ -56,22 +58,26 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
         else "The inputs were no larger than usual: look for work on this step that depends on "
         "the data or on the step number."
     )
+    step = series.step_at(row)
+    excess = excess_at_spike(recording, series.device.index, PASSES, step, peak, normal)
+    details = excess.details
+    if batch and len(batch.shapes) > 1:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in batch.shapes.items())
+        details = [("inputs", shapes), *details]
     yield Finding(
         kind="batch_spike",
         severity="warning" if matters or is_near_capacity(recording, series, peak) else "note",
         cause="large_batch" if is_larger else "same_inputs",
         summary=(
-            f"Batch spike: step {series.step_at(row):,} peaked at {format_size(peak)}, "
+            f"Batch spike: step {step:,} peaked at {format_size(peak)}, "
             f"{peak / normal:.1f} times the usual peak.{inputs}{others}"
         ),
         fix=f"{fix} Saves up to {format_size(peak - normal)}.",
         phase=_highest_phase(series, row),
-        step=series.step_at(row),
+        step=step,
         bytes=peak - normal,
-        sites=batch.sites if batch else [],
-        _details=[("inputs", ", ".join(f"{name} {shape}" for name, shape in batch.shapes.items()))]
-        if batch and len(batch.shapes) > 1
-        else [],
+        sites=excess.sites or (batch.sites if batch else []),
+        _details=details,
         _rows=(max(row - 20, 0), min(row + 20, len(series) - 1)),
     )
 
@@ -88,4 +94,4 @@ def _is_scheduled(rows: Ints) -> bool:
 
 
 def _highest_phase(series: DeviceSeries, row: int) -> str:
-    return max(("forward", "backward"), key=lambda p: series.per_step("peak_allocated", (p,))[row])
+    return max(PASSES, key=lambda p: series.per_step("peak_allocated", (p,))[row])

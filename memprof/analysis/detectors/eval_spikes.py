@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from memprof.analysis.detectors.capacity import is_near_capacity, usable_bytes
+from memprof.analysis.detectors.excess import excess_at_spike
 from memprof.analysis.detectors.shapes import most_grown_input
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import format_size
@@ -54,6 +55,8 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
         holder = None
     when = f" after step {evaluation.step:,}" if evaluation.row else ""
     compared = "the training peak" if len(series) else "what one batch needs"
+    device = series.device.index
+    excess = excess_at_spike(recording, device, ("eval",), evaluation.step, peak, normal)
     yield Finding(
         kind="eval_spike",
         severity=severity,
@@ -66,8 +69,9 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
         phase="eval",
         step=evaluation.step,
         bytes=peak - normal,
-        sites=(holder.sites if holder else []) or evaluation.sites,
+        sites=(holder.sites if holder else []) or evaluation.sites or excess.sites,
         holder=holder.path if holder and user_keeps_them else None,
+        _details=excess.details,
         _rows=(max(evaluation.row - 10, 0), evaluation.row + 10),
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memprof.analysis.detectors.excess import excess_at_failure
 from memprof.analysis.detectors.oom_facts import facts_of, state_rows
 from memprof.analysis.detectors.plan_command import plan_rows
 from memprof.analysis.finding import Finding
@@ -129,6 +130,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         ("leak", growth and growth.text),
         ("memory", memory_text(figures)),
         ("filled by", failure.composition and _composition_text(failure.composition)),
+        *excess_at_failure(recording, failure).details,
         *state_rows(failure, facts, recording),
     ]
     advice = advise(facts)
