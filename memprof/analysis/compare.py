@@ -7,6 +7,7 @@ from memprof.analysis.analyze import Analysis
 from memprof.analysis.endings import FAILURES
 from memprof.analysis.finding import Finding, as_json, identity
 from memprof.analysis.summary import PhaseSummary
+from memprof.analysis.tensor_changes import TensorChange, tensor_changes
 from memprof.common.units import count_of
 
 FIGURES = ("peak_allocated", "peak_reserved", "end_allocated")
@@ -49,6 +50,8 @@ class Comparison:
     gone: list[Finding]
     remaining: list[Finding]  # in both runs, with the figures of the second
     caveats: list[str]  # why the comparison may prove less than it seems to
+    tensors: list[TensorChange]
+    settings: dict[str, tuple[Any, Any]]  # those that differ; None where a run lacks one
 
     @property
     def unchanged(self) -> bool:
@@ -69,6 +72,11 @@ class Comparison:
             "gone": [as_json(finding) for finding in self.gone],
             "remaining": [as_json(finding) for finding in self.remaining],
             "caveats": list(self.caveats),
+            "tensors": [change.to_dict() for change in self.tensors],
+            "settings": {
+                name: {"before": before, "after": after}
+                for name, (before, after) in self.settings.items()
+            },
         }
 
 
@@ -86,7 +94,15 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         gone=gone,
         remaining=[finding for finding in now if identity(finding) in was_there],
         caveats=_caveats(before, after, gone, set(second)),
+        tensors=tensor_changes(before, after),
+        settings=_changed_settings(before, after),
     )
+
+
+def _changed_settings(before: Analysis, after: Analysis) -> dict[str, tuple[Any, Any]]:
+    was, now = before.recordings[0].settings, after.recordings[0].settings
+    pairs = {name: (was.get(name), now.get(name)) for name in sorted(was | now)}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def _highest_by_phase(analysis: Analysis) -> dict[str, PhaseSummary]:

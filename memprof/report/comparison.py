@@ -9,11 +9,15 @@ from rich.text import Text
 from memprof.analysis.analyze import Analysis
 from memprof.analysis.compare import Comparison, PhaseChange
 from memprof.analysis.finding import Finding
-from memprof.analysis.finding_text import printable
+from memprof.analysis.finding_text import printable, site_place
+from memprof.analysis.tensor_changes import TensorChange, highest_peak
 from memprof.common.units import count_of, format_size
+from memprof.recording.schema import Tensors
 from memprof.report import outcome
 from memprof.report.console import finding_block, indented, labelled, open_console, plain, show
 from memprof.report.figures import PHASE_COLUMNS, in_step_order
+
+TENSORS_SHOWN = 8
 
 
 def print_comparison(comparison: Comparison, names: tuple[str, str], file: TextIO) -> None:
@@ -23,6 +27,7 @@ def print_comparison(comparison: Comparison, names: tuple[str, str], file: TextI
     parts: list[RenderableType] = [_verdict(comparison), labelled(rows)]
     for figure in _figures_shown(comparison):
         parts += [Text(), _phase_table(comparison, figure)]
+    parts += _tensors(comparison) + _settings(comparison)
     parts += _listed("Gone", "green", comparison.gone, before, in_full=False)
     parts += _listed("Still there", "yellow", comparison.remaining, after, in_full=False)
     parts += _listed("New", "red", comparison.new, after, in_full=True)
@@ -85,6 +90,55 @@ def _change(phase: PhaseChange, figure: str) -> list[Text]:
     style = "dim" if not phase.moved(figure) else "red" if change > 0 else "green"
     share = f"{change / before:+.0%}" if before and phase.moved(figure) else ""
     return [plain("+" * (change > 0) + format_size(change), style), plain(share, style)]
+
+
+def _tensors(comparison: Comparison) -> list[RenderableType]:
+    if not comparison.tensors:
+        return []
+    peaks = (highest_peak(comparison.before), highest_peak(comparison.after))
+    phases = dict.fromkeys(printable(peak.phase, 24) for peak in peaks if peak)
+    table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="dim")
+    for title in ("before", "after", "change"):
+        table.add_column(title, justify="right", min_width=9, no_wrap=True)
+    table.add_column("allocated at", overflow="fold")
+    for change in comparison.tensors[:TENSORS_SHOWN]:
+        grown = change.after - change.before
+        root = (comparison.after if change.rows_after else comparison.before).root
+        table.add_row(
+            *(format_size(size) if size else "-" for size in (change.before, change.after)),
+            plain("+" * (grown > 0) + format_size(grown), "red" if grown > 0 else "green"),
+            _origin(change, root),
+        )
+    heading = plain(f"Tensors at the peak (in {', then in '.join(phases)})", "bold")
+    parts: list[RenderableType] = [Text(), heading, indented(table)]
+    if (more := len(comparison.tensors) - TENSORS_SHOWN) > 0:
+        parts.append(indented(plain(f"and {count_of(more, 'smaller change')}", "dim")))
+    return parts
+
+
+def _origin(change: TensorChange, root: str) -> Text:
+    if not change.sites:
+        return plain(f"{change.largest.category.replace('_', ' ')}, with no line")
+    site = change.sites[0]
+    sides = (rows[0] for rows in (change.rows_before, change.rows_after) if rows)
+    shapes = " -> ".join(dict.fromkeys(filter(None, map(_shape, sides))))
+    line = f"{site_place(site, root)}  {printable(site.code, 60)}".rstrip()
+    return Text.assemble(plain(line), plain(f"  ({shapes})" if shapes else "", "dim"))
+
+
+def _shape(row: Tensors) -> str:
+    return " ".join(filter(None, [row.dtype, " x ".join(map(str, row.shape or ()))]))
+
+
+def _settings(comparison: Comparison) -> list[RenderableType]:
+    rows = [
+        (
+            printable(name, 40),
+            " -> ".join("not set" if v is None else printable(v, 200) for v in pair),
+        )
+        for name, pair in comparison.settings.items()
+    ]
+    return [Text(), plain("Versions and settings", "bold"), labelled(rows)] if rows else []
 
 
 def _listed(

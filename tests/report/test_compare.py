@@ -9,6 +9,7 @@ from made_up import Script, analysis_of, fine_tune, leak_finding
 from memprof.analysis.compare import compare
 from memprof.cli import main
 from memprof.common.units import GIB
+from memprof.recording.schema import Inventory, SettingsEvent, Site, Tensors
 from memprof.report.comparison import print_comparison
 
 
@@ -76,6 +77,53 @@ def test_unknown_peaks_give_no_change_and_ends_are_compared(tmp_path):
 def test_a_missing_folder_is_bad_input(tmp_path, capsys):
     assert main(["compare", str(tmp_path / "nowhere"), str(tmp_path)]) == 2
     assert "nowhere does not exist" in capsys.readouterr().err
+
+
+def listed(folder, *rows, settings=None):
+    """A run whose peak is 6 GiB of weights and these (GiB, line, code, shape) rows."""
+    tensors = [Tensors(6 * GIB, 9, "parameters")] + [
+        Tensors(size * GIB, 1, "activations", shape, "float32", [Site("a.py", line, "f", code)])
+        for size, line, code, shape in rows
+    ]
+    total = sum(row.bytes for row in tensors)
+    script = Script(folder).train(5, activations=total - 13 * GIB // 2)
+    script.event(Inventory(0, "backward", total, tensors))
+    script.event(SettingsEvent(settings or {}))
+    return analysis_of(script.end())
+
+
+def test_lines_are_compared_although_they_moved_or_were_edited(tmp_path):
+    before = [(5, 3, "y = net(x[:8])", [8, 9]), (2, 4, "z = y.float()", [8]), (4, 5, "g()", [1])]
+    after = [(2, 3, "y = net(x[:3])", [3, 9]), (4, 9, "g()", [1]), (1, 7, "[red]h()", None)]
+    comparison = compare(listed(tmp_path / "a", *before), listed(tmp_path / "b", *after))
+    changes = comparison.to_dict()["tensors"]
+    assert [(c["sites"][0]["line"], c["before"], c["after"]) for c in changes] == [
+        (3, 5 * GIB, 2 * GIB),
+        (4, 2 * GIB, 0),
+        (7, 0, GIB),
+    ]
+    text = printed(comparison)
+    assert "-3.00 GiB a.py:3 y = net(x[:3]) (float32 8 x 9 -> float32 3 x 9)" in text
+    assert "- 1.00 GiB +1.00 GiB a.py:7 [red]h()" in text
+
+
+def test_a_run_that_lists_no_tensors_gives_no_changes(tmp_path):
+    older = analysis_of(fine_tune(tmp_path / "a", 5).end())
+    comparison = compare(older, listed(tmp_path / "b", (5, 3, "f()", [1])))
+    assert comparison.to_dict()["tensors"] == [] and "Tensors" not in printed(comparison)
+
+
+def test_versions_and_settings_that_differ_are_given(tmp_path):
+    row = (5, 3, "f()", [1])
+    before = listed(tmp_path / "a", row, settings={"torch": "2.13", "bf16": True})
+    after = listed(tmp_path / "b", row, settings={"torch": "2.14", "bf16": True, "lora_rank": 8})
+    comparison = compare(before, after)
+    assert comparison.to_dict()["settings"] == {
+        "lora_rank": {"before": None, "after": 8},
+        "torch": {"before": "2.13", "after": "2.14"},
+    }
+    assert "lora_rank not set -> 8 torch 2.13 -> 2.14" in printed(comparison)
+    assert comparison.unchanged and comparison.tensors == []
 
 
 LOOP = """
