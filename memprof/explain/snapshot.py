@@ -7,6 +7,7 @@ from typing import Any
 
 from memprof.allocator.snapshots import read_segments
 from memprof.analysis.finding import Finding, in_order
+from memprof.analysis.peak import Peak
 from memprof.common.errors import InputError
 from memprof.common.units import GIB, format_size
 from memprof.explain.frames import site_of
@@ -22,6 +23,7 @@ from memprof.explain.snapshot_format import (
     ran_in_backward,
     split_by_device,
 )
+from memprof.explain.snapshot_peak import peak_from
 from memprof.explain.tensors import FailedRequest
 from memprof.explain.unpickle import load_plain
 from memprof.oom.advice import OomFacts, advise
@@ -64,6 +66,14 @@ class SnapshotDevice:
     private_pools: int
     oom: bool = False
     holders: list[SnapshotHolder] = field(default_factory=list)  # at the peak, or else at the end
+    peak: Peak | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "holders": [holder.to_dict() for holder in self.holders],
+            "peak": self.peak and {**self.peak.to_dict(), "phase": self.peak_phase},
+        }
 
 
 @dataclass
@@ -75,10 +85,7 @@ class SnapshotExplanation:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "devices": [
-                {**vars(device), "holders": [holder.to_dict() for holder in device.holders]}
-                for device in self.devices
-            ],
+            "devices": [device.to_dict() for device in self.devices],
             "findings": [with_details(finding) for finding in self.findings],
         }
 
@@ -147,10 +154,12 @@ def _add_history(device: SnapshotDevice, record: DeviceRecord) -> ReplayedTrace:
     device.oom = bool(history.failures)
     # A block older than the trace has a stack only if it lived on to the end.
     reused = {event["addr"] for event in record.trace if event["action"] == "alloc"}
-    device.holders = _holders(
+    at_peak = [
         (size, dict(event) if event else None if address in reused else blocks.get(address))
         for address, (size, event) in history.at_peak.items()
-    )
+    ]
+    device.holders = _holders(at_peak)
+    device.peak = peak_from(at_peak, device.peak_allocated, device.peak_phase)
     return history
 
 

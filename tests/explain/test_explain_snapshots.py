@@ -205,3 +205,36 @@ def test_the_command_prints_peaks_holders_and_the_failure(cli, tmp_path):
     assert "peak 8.00 GiB allocated, 8.00 GiB reserved" in text
     assert "8.00 GiB 100% /home/ada/net.py:1 in forward (1 block)" in text
     assert "error: cuda:1 ran out of memory" in text and "expandable_segments" in text
+
+
+def test_the_peak_has_a_row_for_each_line_and_one_for_what_has_no_stack():
+    recorder = Recorder()
+    recorder.malloc(12 * MIB)
+    recorder.trace.clear()
+    blocks = [recorder.malloc(20 * MIB, line=7) for _ in range(2)]
+    blocks.append(recorder.malloc(30 * MIB, line=9, function="_init_group"))
+    for block in blocks:
+        recorder.free(block)
+    (device,) = explained(recorder.snapshot()).to_dict()["devices"]
+    peak = device["peak"]
+    assert (peak["bytes"], peak["phase"], peak["step"]) == (82 * MIB, device["peak_phase"], None)
+    assert [
+        (row["bytes"], row["count"], row["category"], [site["line"] for site in row["sites"]])
+        for row in peak["tensors"]
+    ] == [
+        (40 * MIB, 2, "activations", [7]),
+        (30 * MIB, 1, "optimizer_state", [9]),
+        (12 * MIB, 1, "unknown", []),
+    ]
+    assert {row[key] for row in peak["tensors"] for key in ("shape", "dtype", "holder")} == {None}
+
+
+def test_real_snapshots_rows_add_up_to_their_peak(shared):
+    for path in (shared / "gpu-truth/snapshots").glob("*.pickle"):
+        for device in explain_path(str(path)).to_dict()["devices"]:
+            if device["peak_allocated"] is None:
+                assert device["peak"] is None, path.name
+                continue
+            sizes = [row["bytes"] for row in device["peak"]["tensors"]]
+            assert sum(sizes) == device["peak"]["bytes"] == device["peak_allocated"], path.name
+            assert sizes == sorted(sizes, reverse=True), path.name
