@@ -144,7 +144,8 @@ def test_after_a_plain_install_it_works_from_the_checkouts_root(tmp_path, checko
     printed, report = environment.demo(cwd=checkout)
 
     assert str(checkout / "memprof/examples/trainer_demo.py") in printed
-    assert "save" in report["devices"][0]["phases"]  # which only the callback can name
+    assert "save" in report["devices"][0]["phases"]
+    assert "log" in report["devices"][0]["phases"]  # which only the callback can name
     assert_demo_is_complete(report)
 
 

@@ -178,3 +178,19 @@ def test_the_capacity_is_the_share_that_the_process_may_use(null_gpu, tmp_path):
         Job().train(2)
 
     assert devices_of(prof)["cuda:0"]["capacity"] == cuda.total_memory // 4
+
+
+def test_saving_is_a_spike_only_where_it_copies_on_the_gpu(card, tmp_path):
+    job = Job()
+    with memprof.profile(tmp_path / "run") as prof:
+        job.train(5)
+        torch.save([job.model.state_dict(), job.optimizer.state_dict()], tmp_path / "plain.pt")
+        job.train(5)
+        assert prof.run.findings == []
+        with prof.phase("save"):
+            torch.save(block(128 * MIB)[:1].clone(), tmp_path / "gathered.pt")
+        job.train(5)
+    (finding,) = prof.run.findings
+    assert (finding.kind, finding.device, finding.step) == ("phase_spike", "cuda:0", 10)
+    assert finding.sites[0].function == "block"
+    assert dict(finding._details)["tensors"].startswith("128 MiB in 1 tensor")

@@ -21,9 +21,9 @@ class Run(Script):
         self.writer.append(encode_row([1, 0, self.step, *entries[:-1], end - start]))
         return self
 
-    def listed(self, phase, *rows, **more):
+    def listed(self, phase, *rows):
         size = sum(row.bytes for row in rows)
-        self.event(Inventory(0, phase, size, list(rows), self.step, **more))
+        self.event(Inventory(0, phase, size, list(rows), self.step))
         return self
 
     def findings(self, status="finished", **end):
@@ -132,7 +132,7 @@ def test_a_batch_spike_takes_its_lines_from_the_list_if_there_is_one(run, is_lis
 def test_a_failure_names_its_tensors_and_keeps_the_failing_line(run, steps):
     if steps:
         run.train(steps).listed("backward", WEIGHTS, HIDDEN)
-    run.listed("forward", COPY, WEIGHTS, at_failure=True)
+    run.event(Inventory(0, "forward", 18 * GIB, [COPY, WEIGHTS], steps + 1, at_failure=True))
     figures = {"requested": 8 * GIB, "capacity": 24 * GIB, "allocated": 18 * GIB}
     run.event(schema.Failure("forward", "", figures, device_name="cuda:0", sites=at(13)))
     (finding,) = run.findings("oom", phase="forward")

@@ -83,8 +83,10 @@ def _ordinary_peak(recording: Recording, spike: Inventory, normal: int | None) -
         and inventory.phase not in BETWEEN_STEPS
     ]
     if normal is None:
-        # Later ones may be earlier spikes, or hold most of a leak. The first lacks optimizer state.
-        return next((e for e in training if e.row > 1), training[-1] if training else None)
+        # The first step lacks optimizer state, and late ones may hold most of a leak.
+        finished = spike.at_step - (spike.phase not in BETWEEN_STEPS)
+        earlier = [e for e in training if e.at_step <= finished]
+        return next((e for e in earlier if e.row > 1), earlier[-1] if earlier else None)
     lower = (e for e in reversed(training) if 2 * e.bytes <= normal + spike.bytes)
     return min(lower, key=lambda e: abs(e.bytes - normal), default=None)
 
