@@ -81,7 +81,8 @@ def test_passing_copies_in_set_up_are_ordinary_unless_the_device_is_full(
 
 @pytest.mark.parametrize("phase", ["save", "log", "export"])
 def test_what_an_evaluation_left_is_no_spike_of_the_next_phase(run, phase):
-    run.train(20).visit("eval", FLOOR, 20 * GIB, 20 * GIB).visit(phase, *[20 * GIB] * 3)
+    run.train(20).visit(phase, FLOOR, FLOOR)
+    run.visit("eval", FLOOR, 20 * GIB, 20 * GIB).visit(phase, *[20 * GIB] * 3)
     assert run.train(20).findings() == []
 
 

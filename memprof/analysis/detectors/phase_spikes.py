@@ -46,7 +46,7 @@ class _Visit(NamedTuple):
     """One phase within one step, or between two."""
 
     row: int
-    start: int
+    start: int  # what was there at the peak that the phase had not added
     peak: int
     end: int
 
@@ -133,14 +133,14 @@ def _spikes(
 
 
 def _highest_visits(phase: PhaseSeries) -> Iterator[_Visit]:
-    rows, first = np.unique(phase.rows, return_index=True)
-    last = len(phase.rows) - 1 - np.unique(phase.rows[::-1], return_index=True)[1]
-    peaks = np.zeros(len(rows), dtype=np.int64)
-    np.maximum.at(peaks, np.searchsorted(rows, phase.rows), phase.peak_allocated)
-    starts = phase.end_allocated[first] - phase.net[first]
-    for at in np.argsort(-peaks, kind="stable")[:MOST_JUDGED]:
-        end = phase.end_allocated[last[at]]
-        yield _Visit(int(rows[at]), int(starts[at]), int(peaks[at]), int(end))
+    """A visit can be written in pieces, with other phases between them."""
+    highest_first = phase.rows[np.argsort(-phase.peak_allocated, kind="stable")[:MOST_JUDGED]]
+    for row in np.unique(highest_first):
+        pieces = np.flatnonzero(phase.rows == row)
+        top = pieces[np.argmax(phase.peak_allocated[pieces])]
+        start = phase.end_allocated[top] - phase.net[pieces[pieces <= top]].sum()
+        end = phase.end_allocated[pieces[-1]]
+        yield _Visit(int(row), int(start), int(phase.peak_allocated[top]), int(end))
 
 
 def _was_made_to_be_saved(series: DeviceSeries, visit: _Visit) -> bool:
