@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from memprof.analysis.summary import DriverView, PhaseSummary
-from memprof.common.units import format_size
-from memprof.recording.schema import PHASES, Composition, ModuleUse, Overhead
+from memprof.recording.schema import PHASES, Composition, ModuleUse
 
 PHASE_COLUMNS = {
     "peak_allocated": "peak allocated",
@@ -22,6 +21,7 @@ class Part:
     label: str
     bytes: int
     meaning: str = ""
+    colour: int | None = None  # by default, its place in the bar
 
 
 def in_step_order(names: Iterable[str]) -> list[str]:
@@ -98,19 +98,3 @@ def heaviest_modules(modules: list[ModuleUse], limit: int) -> list[ModuleUse]:
     parts = [m for m in modules if m.activations > 0 and not only_contains(m)]
     outermost = [m for m in parts if not any(is_inside(m, other) for other in parts)]
     return sorted(outermost, key=lambda module: -module.activations)[:limit]
-
-
-def overhead_lines(overhead: Overhead | None) -> list[tuple[str, str]]:
-    """A label and a sentence for each thing on a GPU that is no tensor of the program's."""
-    if overhead is None:
-        return []
-    lines = [
-        ("workspaces", overhead.workspaces, "cuBLAS keeps {}, counted as other"),
-        ("CUDA graphs", overhead.graph_pools, "their private pools hold {}, counted as allocated"),
-        (
-            "cuDNN",
-            overhead.cudnn_trials,
-            "its benchmark tried up to {} more, left out of the peaks",
-        ),
-    ]
-    return [(label, text.format(format_size(size))) for label, size, text in lines if size]

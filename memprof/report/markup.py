@@ -8,9 +8,10 @@ import jinja2
 from markupsafe import Markup
 
 from memprof import __version__
+from memprof.analysis import finding_text
 from memprof.analysis.finding_text import printable
 from memprof.common.units import count_of, format_size
-from memprof.report import figures
+from memprof.report import figures, peak_rows
 
 
 def render(template: str, **values: Any) -> str:
@@ -28,9 +29,16 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         finalize=lambda value: value if isinstance(value, Markup) else printable(value),
     )
-    environment.globals.update(figures=figures, version=__version__)
+    environment.globals.update(
+        figures=figures, peak_rows=peak_rows, text=finding_text, version=__version__
+    )
     environment.filters.update(
-        size=format_size, count_of=count_of, short=printable, prose=_prose, width=_width
+        size=format_size,
+        count_of=count_of,
+        short=printable,
+        prose=_prose,
+        share=peak_rows.percent,
+        width=_width,
     )
     return environment
 

@@ -1,4 +1,4 @@
-"""The HTML report: one file with no script, which asks the network for nothing."""
+"""The HTML report: one file, which asks the network for nothing and reads well with scripts off."""
 
 import json
 import shlex
@@ -12,8 +12,8 @@ from memprof.analysis import finding_text
 from memprof.analysis.analyze import Analysis
 from memprof.analysis.finding import Finding
 from memprof.analysis.summary import DeviceSummary, PhaseSummary
-from memprof.common.units import format_duration, format_size
-from memprof.report import evidence, figures, outcome
+from memprof.common.units import KIB, MIB, format_duration, format_size
+from memprof.report import evidence, explorer, figures, outcome
 from memprof.report.markup import render
 from memprof.report.ranks import rank_table
 
@@ -26,6 +26,8 @@ FINDINGS_CHARTED = 10
 DEVICES_SHOWN = 8
 PHASES_CHARTED = 12
 SETTINGS_SHOWN = 200
+PAGE_BYTES = 2 * MIB - 16 * KIB  # the rest is for the markup around the script's data
+NOTEBOOK_DATA_BYTES = 512 * KIB  # a notebook stores every output
 
 
 @dataclass
@@ -45,12 +47,24 @@ class Panel:
 
 
 def render_page(analysis: Analysis) -> str:
-    return render("report.html", standalone=True, **_contents(analysis, DEVICES_SHOWN))
+    return _render(analysis, True, DEVICES_SHOWN, PAGE_BYTES)
 
 
 def render_fragment(analysis: Analysis) -> str:
     """For a notebook: the details start folded, and the styles reach nothing outside."""
-    return render("report.html", standalone=False, **_contents(analysis, 1))
+    return _render(analysis, False, 1, NOTEBOOK_DATA_BYTES)
+
+
+def _render(analysis: Analysis, standalone: bool, devices_shown: int, most_data: int) -> str:
+    """The static page comes first, and the script's data gets the room that is left."""
+    devices = [device for device in outcome.by_interest(analysis) if device.phases]
+    contents = _contents(analysis, devices, devices_shown)
+    contents.update(
+        standalone=standalone, script=explorer.script(), script_hash=explorer.script_hash()
+    )
+    static = render("report.html", explorer=None, **contents)
+    room = min(PAGE_BYTES - len(static.encode()), most_data)
+    return render("report.html", explorer=explorer.explorer_of(analysis, devices, room), **contents)
 
 
 class _Painter:
@@ -68,15 +82,15 @@ class _Painter:
             return None
 
 
-def _contents(analysis: Analysis, devices_shown: int) -> dict[str, Any]:
+def _contents(
+    analysis: Analysis, devices: list[DeviceSummary], devices_shown: int
+) -> dict[str, Any]:
     painter = _Painter(analysis)
-    devices = [device for device in outcome.by_interest(analysis) if device.phases]
     findings = analysis.findings[:FINDINGS_SHOWN]
     host_recording, host = outcome.fullest_host(analysis)
     header = analysis.recordings[0].header
     return {
         "analysis": analysis,
-        "text": finding_text,
         "root": analysis.root,
         "program": Path(header.argv[0]).name if header.argv else "",
         "headline": outcome.headline(analysis),
@@ -84,6 +98,7 @@ def _contents(analysis: Analysis, devices_shown: int) -> dict[str, Any]:
         "cards": [_card(analysis, painter, f, at) for at, f in enumerate(findings)],
         "findings_left_out": outcome.tally(analysis.findings[FINDINGS_SHOWN:]),
         "panels": [_panel(analysis, painter, d, d is devices[0]) for d in devices[:devices_shown]],
+        "place": outcome.device_label(analysis, devices[0]) if devices[1:] else "",
         "ranks": rank_table(analysis),
         "host": host,
         "host_name": host_recording.header.host,

@@ -1,4 +1,4 @@
-"""The summary that ends a run: the verdict, the findings, and the fullest device by phase."""
+"""The summary that ends a run: the verdict, the findings, the fullest device, and savings."""
 
 import re
 from typing import TextIO
@@ -8,10 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from memprof.analysis.analyze import Analysis
-from memprof.analysis.finding_text import printable
+from memprof.analysis.finding_text import printable, site_place
 from memprof.analysis.summary import DeviceSummary, PhaseSummary
 from memprof.common.units import count_of, format_duration, format_size, share_of
-from memprof.report import figures, outcome
+from memprof.report import figures, outcome, peak_rows
 from memprof.report.console import (
     STYLES,
     as_text,
@@ -30,7 +30,12 @@ FINDINGS_LISTED = 8
 PHASES_LISTED = 12
 NOTICES_LISTED = 4
 MODULES_LISTED = 3
+CATEGORIES_LISTED = 5
+TENSORS_LISTED = 4
+SAVINGS_LISTED = 2
 BAR_WIDTH = 16
+# PEFT and torch.compile put their own names in front of every module's.
+_WRAPPERS = re.compile(r"^(base_model\.model\.|_orig_mod\.)+")
 
 
 def render_text(analysis: Analysis) -> str:
@@ -75,6 +80,9 @@ def _summary(analysis: Analysis, console: Console) -> RenderableType:
         parts += [Text(), _device_line(analysis, device), phase_table(device.phases, console)]
     if rows := _closing_rows(analysis, device):
         parts.append(labelled(rows))
+    # After a problem, the fix for it is what to read.
+    if device and verdict.tone in ("good", "neutral"):
+        parts += _savings(device, analysis.root)
     return Group(*parts)
 
 
@@ -115,17 +123,17 @@ def _device_line(analysis: Analysis, device: DeviceSummary) -> Text:
 
 def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tuple[str, str]]:
     rows = []
-    if device and (filled := device.composition) and filled.total > 0:
-        parts = sorted(figures.composition_parts(filled), key=lambda part: -part.bytes)
-        shares = [f"{p.label} {p.bytes / filled.total:.0%}" for p in parts if p.bytes > 0]
+    if device and (filled := peak_rows.filling_of(device)) and filled.bytes > 0:
+        parts = sorted(filled.parts, key=lambda part: -part.bytes)[:CATEGORIES_LISTED]
+        shares = [f"{p.label} {p.bytes / filled.bytes:.0%}" for p in parts if p.bytes > 0]
         rows.append((f"in {printable(filled.phase, 20)}", ", ".join(shares)))
+        rows += _largest_tensors(device, analysis.root)
     if device and (heaviest := figures.heaviest_modules(device.modules, MODULES_LISTED)):
-        # PEFT and torch.compile put their own names in front of every module's.
-        names = (re.sub(r"^(base_model\.model\.|_orig_mod\.)+", "", m.name) for m in heaviest)
+        names = (_WRAPPERS.sub("", module.name) for module in heaviest)
         sizes = (format_size(module.activations) for module in heaviest)
         pairs = (f"{printable(name, 60)} {size}" for name, size in zip(names, sizes, strict=True))
         rows.append(("activations", ", ".join(pairs)))
-    rows += figures.overhead_lines(device.overhead) if device else []
+    rows += peak_rows.overhead_lines(device) if device else []
     if device and device.driver:
         parts = figures.driver_parts(device.driver)
         terms = " + ".join(f"{format_size(p.bytes)} {p.label}" for p in parts if p.bytes)
@@ -140,6 +148,34 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
     if (more := len(analysis.notices) - NOTICES_LISTED) > 0:
         rows.append(("", f"and {more} more in the report"))
     return rows
+
+
+def _largest_tensors(device: DeviceSummary, root: str) -> list[tuple[str, str]]:
+    rows: list[tuple[str, str]] = []
+    for row in peak_rows.listed_tensors(device)[:TENSORS_LISTED]:
+        about = peak_rows.describe(row, root)
+        what = f"{about.category} {peak_rows.counted(row.count, about.shape).replace('×', 'x')}"
+        owner = printable(about.holder or _WRAPPERS.sub("", about.module), 60)
+        facts = [f"{format_size(row.bytes):>8}", what.strip(), about.place, owner]
+        rows.append(("" if rows else "largest", "  ".join(filter(None, facts))))
+    return rows
+
+
+def _savings(device: DeviceSummary, root: str) -> list[RenderableType]:
+    if device.peak is None:
+        return []
+    parts: list[RenderableType] = []
+    for saving in sorted(device.peak.savings, key=lambda saving: -saving.bytes)[:SAVINGS_LISTED]:
+        share = peak_rows.percent(saving.bytes, device.peak.bytes)
+        title = (f"could save {format_size(saving.bytes)} ({share}): ", "bold green")
+        rows = [
+            ("at", f"{site_place(site, root)}  {printable(site.code.strip(), 160)}")
+            for site in saving.sites[:1]
+        ]
+        rows += [("held by", saving.holder)] if saving.holder else []
+        rows += [("" if at else "change", line) for at, line in enumerate(saving.fix.split("\n"))]
+        parts += [Text.assemble(title, plain(saving.summary)), labelled(rows, len("held by"))]
+    return [Text(), *parts] if parts else []
 
 
 def _spread(analysis: Analysis) -> str:

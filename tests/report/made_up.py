@@ -6,6 +6,7 @@ import socket
 
 from memprof.analysis.analyze import analyze
 from memprof.analysis.finding import Finding
+from memprof.analysis.savings import Saving
 from memprof.common.units import GIB, KIB, MIB
 from memprof.recording import schema
 from memprof.recording.codec import encode_event, encode_row
@@ -114,6 +115,70 @@ def fine_tune(folder, steps=300, *, leak=0, eval_peak=9 * GIB, activations=5 * G
         own = script.reserved + 500 * MIB
         script.event(schema.DriverSample(0, 24 * GIB, own + GIB, own, floor, script.reserved))
     return script
+
+
+def line(number, code, library=None):
+    return [schema.Site("/home/me/project/train.py", number, "main", code, library)]
+
+
+def peak_tensors(peak):
+    """Twenty-seven rows, largest first, that add up to `peak`."""
+    row, forward = schema.Tensors, line(40, "out = model(**batch)")
+    load, loss = line(12, "model = load(name)"), line(41, "loss = cross_entropy(out.logits, y)")
+    rows = [
+        row(4 * GIB, 96, "optimizer_state", None, "float32", line(43, "optimizer.step()")),
+        row(2 * GIB, 1, "logits", [4, 2048, 65536], "float32", forward, "lm_head", "out.logits"),
+        row(1536 * MIB, 48, "parameters", [4096, 4096], "bfloat16", load, "model.layers.*.mlp"),
+        row(GIB, 1, "temporaries", None, None, loss),
+        row(512 * MIB, 1, "parameters", [65536, 4096], "bfloat16", load, "model.embed"),
+        row(256 * MIB, 8, "gradients", [4096, 4096], "bfloat16", line(42, "loss.backward()")),
+    ]
+    for n in range(20):
+        module = f"model.layers.*.{'attention' if n % 2 else 'mlp'}.part{n}"
+        rows.append(row((40 + n) * MIB, 24, "activations", [4, n + 1], "bfloat16", forward, module))
+    rows.append(row(peak - sum(row.bytes for row in rows), None, "unknown"))
+    return sorted(rows, key=lambda row: -row.bytes)
+
+
+def traced(script, peak, rows=None):
+    """Adds the inventory of a peak in backward, and a step in which those tensors live."""
+    rows = rows or peak_tensors(peak)
+    script.event(schema.Inventory(0, "backward", peak, rows, at_step=script.step))
+    spans = {"logits": (380, 700), "temporaries": (405, 420), "gradients": (408, 950)}
+    lifetimes = [
+        schema.Lifetime(*spans.get(row.category, (0, 1000)), row)
+        if row.category != "activations"
+        else schema.Lifetime(at * 13 % 380, 800 - at * 13 % 380, row)
+        for at, row in enumerate(rows)
+    ]
+    starts = {"forward": 0, "backward": 400, "optimizer_step": 800}
+    phases = [schema.PhaseStart(*start) for start in starts.items()]
+    script.event(schema.TracedStep(0, 1000, peak, 410, phases, lifetimes))
+    return script
+
+
+def traced_run(folder, steps=300, *, activations=5 * GIB, **options):
+    """`fine_tune` with its peak's tensors."""
+    script = fine_tune(folder, steps, activations=activations, **options)
+    return traced(script, 6 * GIB + activations + GIB // 2).end()
+
+
+def saving(size=2 * GIB, **changes):
+    fields = {
+        "cause": "kept_output",
+        "sites": line(40, "out = model(**batch)"),
+        "holder": "out.logits",
+        "summary": "`out` keeps the logits through backward.",
+        "fix": "Add `del out` before `loss.backward()`.",
+    }
+    return Saving(bytes=size, **{**fields, **changes})
+
+
+def with_savings(analysis, savings):
+    """With these savings and no others, so that their wording is not under test."""
+    for device in analysis.devices:
+        device.peak.savings = list(savings)
+    return analysis
 
 
 def leak_finding(**changes):

@@ -35,7 +35,7 @@ def test_sections_come_in_order_after_the_verdict(tmp_path):
         "Host memory",
         "Settings",
     ]
-    assert "<script" not in html and "://" not in html
+    assert "://" not in html
 
 
 def test_a_leak_of_kilobytes_is_charted_at_its_own_scale(tmp_path):

@@ -1,0 +1,103 @@
+// One traced step. Each band is some tensors, from their allocation until they are freed.
+
+/** Gives each band its `floors`: [from, to, bytes below it]. Returns the highest stack. */
+function stack(bands) {
+  const times = [...new Set(bands.flatMap((band) => [band.start, band.end]))].sort((a, b) => a - b);
+  let top = 1;
+  for (let at = 0; at + 1 < times.length; at++) {
+    let below = 0;
+    for (const band of bands) {
+      if (band.start > times[at] || band.end <= times[at]) continue;
+      const last = band.floors.at(-1);
+      if (last?.[2] === below) last[1] = times[at + 1];
+      else band.floors.push([times[at], times[at + 1], below]);
+      below += band.bytes;
+    }
+    top = Math.max(top, below);
+  }
+  return top;
+}
+
+function showLifetimes(host, traced, rowOf) {
+  // What is freed last lies lowest, so that a band never sinks.
+  const bands = traced.lifetimes.map((life) => {
+    const start = clamp(life.at(-2), 0, traced.length - 1);
+    const end = clamp(life.at(-1), start + 1, traced.length);
+    return { ...rowOf(life), start, end, floors: [] };
+  }).sort((a, b) => b.end - a.end || a.start - b.start || b.bytes - a.bytes);
+  const top = Math.max(stack(bands), traced.peak) * 1.1;
+  const phaseAt = (time) => traced.phases.findLast(([, start]) => start <= time)?.[0] ?? "the step";
+  const picture = svg("svg", { class: "mp-drawn", height: 330, "aria-hidden": true });
+  const outline = svg("path", { class: "mp-chosen" });
+  const frame = html("div", {
+    class: "mp-frame", tabindex: 0, role: "application", "aria-label": "Lifetimes of tensors",
+  }, picture);
+  const tip = tooltip(frame);
+  let chosen = null;
+
+  function choose(band, x = band?.middle) {
+    chosen = band;
+    outline.setAttribute("d", band?.outline ?? "");
+    if (!band) return tip.hide();
+    const born = band.start ? phaseAt(band.start) : "the step's start";
+    const freed = band.end < traced.length ? phaseAt(band.end - 1) : "the step's end";
+    const atPeak = band.start <= traced.peakAt && traced.peakAt < band.end;
+    let life = born === freed ? `within ${born}` : `from ${born} to ${freed}`;
+    if (band.end - band.start === traced.length) life = "all through the step";
+    const facts = [...factsOf(band), ["alive", life + (atPeak ? ", and at the peak" : "")]];
+    tip.show(band.category, facts, x, 200); // low, where the bands are those that never change
+  }
+  function draw(width) {
+    const left = 66, right = width - 14, bottom = 304;
+    const x = (time) => +(left + (time / traced.length) * (right - left)).toFixed(1);
+    const y = (bytes) => +(bottom - (bytes / top) * (bottom - 8)).toFixed(1);
+    const nodes = sizeAxis(top, y, left, right);
+    for (const band of bands) {
+      const edge = (rise) => band.floors.flatMap(([from, to, below]) =>
+        [`${x(from)} ${y(below + rise)}`, `${Math.max(x(to), x(band.start) + 1.5)} ${y(below + rise)}`]);
+      band.outline = `M${[...edge(0), ...edge(band.bytes).reverse()].join(" ")}Z`;
+      band.middle = x((band.start + band.end) / 2);
+      const point = (event) => choose(band, pointerIn(frame, event)[0]);
+      nodes.push(svg("path", {
+        class: `mp-band mp-tint-${band.colour}`, d: band.outline,
+        onpointermove: point, onpointerdown: point,
+        onpointerleave: (event) => event.pointerType === "mouse" && choose(null),
+      }));
+    }
+    traced.phases.forEach(([name, start], at) => {
+      const from = x(start), to = x(traced.phases[at + 1]?.[1] ?? traced.length);
+      nodes.push(svg("path", { class: "mp-line-phase", d: `M${from} ${bottom + 2}v5H${to}v-5` }));
+      if (to - from > name.length * 6.5) {
+        nodes.push(svg("text", { x: (from + to) / 2, y: bottom + 21 }, name));
+      }
+    });
+    const peakX = x(traced.peakAt + 0.5);
+    nodes.push(svg("path", { class: "mp-line-mark", d: `M${peakX} ${bottom}V${y(traced.peak) - 6}` }),
+      svg("text", { class: "mp-strong", x: clamp(peakX, left + 54, width - 54), y: y(traced.peak) - 10 },
+        `peak ${size(traced.peak)}`));
+    picture.replaceChildren(...nodes, outline);
+    choose(chosen);
+  }
+  const bySize = [...bands].sort((a, b) => b.bytes - a.bytes);
+  const byTime = [...bands].sort((a, b) => a.start - b.start);
+  const move = (order, offset) => () =>
+    choose(order[clamp(order.indexOf(chosen) + offset, 0, order.length - 1)]);
+  onKeys(frame, {
+    ArrowLeft: move(byTime, -1), ArrowRight: move(byTime, 1),
+    ArrowUp: move(bySize, -1), ArrowDown: move(bySize, 1), Escape: () => choose(null),
+  });
+  fill(frame, { onfocus: () => chosen || choose(bySize[0]), onblur: () => choose(null) }, []);
+
+  const names = new Map();
+  for (const { colour, category } of bySize) {
+    names.set(colour, (names.get(colour) ?? new Set()).add(category));
+  }
+  host.append(html("section", {},
+    html("h2", {}, "Tensor lifetimes ",
+      html("small", {}, `one step of ${countOf(traced.length, "allocation")}, in their order`)),
+    frame,
+    legend([...names].sort().map(([colour, all]) => [`mp-tint-${colour}`, [...all].join(", ")])),
+    hint("A band is as high as its tensors are large, and as long as they live. "
+      + "Keys: ← → go by time, ↑ ↓ by size.")));
+  atEveryWidth(frame, draw);
+}

@@ -1,0 +1,248 @@
+"""Exploring the page in headless Chromium, by mouse and by keyboard."""
+
+# ruff: noqa: F401, F811 (fixtures are imported)
+import pytest
+from chromium import MARKS, MARKUP, TEXT_COLOURS, browser, contrast, visit
+from made_up import Script, analysis_of, fine_tune, saving, traced, traced_run, with_savings
+
+from memprof.common.units import GIB, MIB
+from memprof.recording import schema
+from memprof.report import explorer
+from memprof.report.page import render_fragment, render_page
+
+pytestmark = MARKS
+
+STEPS, TENSORS, LIFETIMES = (f"[data-view={name}]" for name in ("steps", "tensors", "lifetimes"))
+SHOWN_OUTPUT = """html => {
+  const output = document.body.appendChild(document.createElement('div'));
+  output.innerHTML = html;
+  for (const old of output.querySelectorAll('script')) {
+    old.replaceWith(Object.assign(document.createElement('script'), {text: old.text}));
+  }
+}"""
+
+
+@pytest.fixture(scope="module")
+def analysis(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    traced_run(folder, rank=0, world_size=3, activations=5 * GIB)
+    traced_run(folder, rank=1, world_size=3, activations=7 * GIB)
+    fine_tune(folder, 1, rank=2, world_size=3, activations=GIB).end()
+    analysis = analysis_of(folder)
+    analysis.devices[1].peak.savings = [saving()]
+    return analysis
+
+
+@pytest.fixture(scope="module")
+def report(analysis):
+    return render_page(analysis)
+
+
+def text(page, selector):
+    return " ".join(page.locator(selector).first.inner_text().split())
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def tab_to(page, selector):
+    for _ in range(60):
+        press(page, "Tab")
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    pytest.fail(f"Tab does not reach {selector}")
+
+
+def cells(page):
+    rows = page.locator(".mp-tensors tbody tr").all_text_contents()
+    return ["".join(row.split()) for row in rows]
+
+
+def spiky_run(folder, steps, at):
+    script = Script(folder, kind="cpu")
+    script.step = 5000
+    script.train(at - 1, floor=GIB, activations=GIB).train(floor=GIB + 7, activations=9 * GIB)
+    return analysis_of(script.train(steps - at, floor=GIB, activations=GIB).end())
+
+
+def test_with_scripts_off_the_peak_and_its_savings_are_there(visit, report):
+    page = visit(report, java_script_enabled=False)
+    assert "−2.00 GiB 15% of the peak" in text(page, ".mp-saving")
+    assert "Add del out before loss.backward()." in text(page, ".mp-saving")
+    assert "[4, 2048, 65536] float32 train.py:40" in text(page, ".mp-tensors")
+    assert page.locator("button, input, select").count() == 0
+    assert page.get_by_text("Other devices").is_visible()
+    static = cells(page)
+    page = visit(report)
+    page.get_by_text("Show all 27").click()
+    assert cells(page) == static and len(static) == 27
+
+
+def test_hovering_finds_a_spike_and_dragging_zooms_into_it(visit, tmp_path):
+    page = visit(render_page(spiky_run(tmp_path, 3001, at=2001)))
+    box = page.locator(f"{STEPS} svg").bounding_box()
+    x, y = box["x"] + 66 + (box["width"] - 80) * 2 / 3, box["y"] + 100
+    page.mouse.move(x + 1, y)
+    tip = text(page, f"{STEPS} .mp-tip")
+    assert tip.startswith("Step 7,001") and f"({GIB + 7:,} bytes)" in tip
+    assert f"({10 * GIB + 7 + (GIB + 7) // 12:,} bytes) in backward" in tip
+    page.mouse.move(x - 37, y)
+    page.mouse.down()
+    page.mouse.move(x + 37, y)
+    page.mouse.up()
+    _, first, _, last = text(page, f"{STEPS} .mp-tools span").replace(",", "").split()
+    assert (int(first), int(last)) == pytest.approx((6851, 7151), abs=5)
+    assert "7,000" in page.locator(f"{STEPS} text").all_text_contents()
+    page.mouse.dblclick(x, y)
+    assert text(page, f"{STEPS} .mp-tools span") == "Steps 5,001 to 8,001"
+
+
+def test_a_run_too_long_for_the_page_says_so_and_keeps_its_spike(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr(explorer, "MOST_POINTS", 10)
+    page = visit(render_page(spiky_run(tmp_path, 95, at=93)))
+    assert "each point is the highest of 10 steps" in text(page, STEPS)
+    tab_to(page, f"{STEPS} .mp-frame")
+    press(page, "End")
+    assert "Steps 5,091 to 5,095, at their highest peak 10.1 GiB" in text(page, ".mp-tip")
+
+
+def test_the_steps_can_be_walked_and_zoomed_by_keyboard(visit, report):
+    page = visit(report)
+    tab_to(page, f"{STEPS} .mp-frame")
+    press(page, "End", "+", "+")
+    assert text(page, f"{STEPS} .mp-tools span") == "Steps 225 to 300"
+    assert f"evaluation 9.00 GiB ({9 * GIB:,} bytes)" in text(page, ".mp-tip")
+    press(page, "ArrowLeft")
+    assert text(page, ".mp-tip b") == "Step 299" and "evaluation" not in text(page, ".mp-tip")
+    press(page, "Home")
+    assert text(page, f"{STEPS} .mp-tools span") == "Steps 1 to 76"
+    press(page, "Escape")
+    assert text(page, f"{STEPS} .mp-tools span") == "Steps 1 to 300"
+
+
+def test_switching_rank_changes_the_figures_and_keeps_the_zoom(visit, report):
+    page = visit(report)
+    page.get_by_text("Zoom in").click()
+    zoomed, first = text(page, f"{STEPS} .mp-tools span"), text(page, ".mp-page")
+    assert "13.5 GiB in backward, step 300, on rank 1" in first and "Savings" in first
+    page.get_by_label("Device").focus()
+    press(page, "ArrowUp")
+    assert "11.5 GiB in backward, step 300, on rank 0" in text(page, "[data-slot=filling]")
+    assert "backward 11.5 GiB" in text(page, "[data-slot=phases]")
+    assert "27 rows: 11.5 GiB" in text(page, TENSORS) and "peak 11.5 GiB" in text(page, LIFETIMES)
+    assert text(page, f"{STEPS} .mp-tools span") == zoomed != "Steps 1 to 300"
+    assert page.locator(".mp-saving").count() == 0
+    press(page, "End")  # one step, and no tensors
+    assert not page.locator(STEPS).is_visible() and text(page, TENSORS) == ""
+    assert "parameters 2.00 GiB" in text(page, "[data-slot=filling]")
+    press(page, "ArrowUp")
+    assert text(page, ".mp-page") == first
+
+
+def test_the_icicle_is_to_scale_and_a_box_narrows_the_table(visit, report):
+    page = visit(report)
+    boxes = page.locator(".mp-icicle button")
+    page.get_by_text("By line").click()
+    whole, update = boxes.first, boxes.filter(has_text="43: optimizer.step()")
+    share = update.bounding_box()["width"] / whole.bounding_box()["width"]
+    assert share == pytest.approx(4 / 13.5, abs=0.002)
+    update.hover()
+    assert f"{4 * GIB:,} bytes" in text(page, f"{TENSORS} .mp-tip")
+    boxes.filter(has_text="12: model = load(name)").click()
+    assert "2 rows: 2.00 GiB, 15% of the peak" in text(page, TENSORS)
+    assert all("train.py:12" in row for row in cells(page))
+    page.locator(".mp-trail").get_by_text("Whole peak").click()
+    assert "27 rows: 13.5 GiB, 100%" in text(page, TENSORS)
+
+
+def test_the_icicle_can_be_walked_by_module_with_the_keyboard(visit, report):
+    page = visit(report)
+    tab_to(page, f"{TENSORS} .mp-tools button")
+    press(page, "Enter")
+    tab_to(page, ".mp-icicle button")
+    press(page, "ArrowDown", "ArrowRight")
+    assert text(page, f"{TENSORS} .mp-tip b") == "model: 22% of the peak"
+    press(page, "Enter", "ArrowDown", "ArrowDown", "ArrowRight", "Enter")
+    assert text(page, ".mp-trail") == "Whole peak › model › layers.* ›"
+    assert len(cells(page)) == 10 and all("layers.*.attention" in row for row in cells(page))
+    press(page, "Escape")
+    assert text(page, ":focus").startswith("layers.*") and "21 rows" in text(page, TENSORS)
+
+
+def test_the_table_sorts_and_filters(visit, report):
+    page = visit(report)
+    assert cells(page)[0].startswith("4.00GiB")
+    tab_to(page, ".mp-tensors th button")
+    press(page, "Enter")
+    assert cells(page)[0].startswith("40.0MiB") and text(page, "[aria-sort=ascending]") == "size"
+    press(page, "Tab", "Tab", "Enter")
+    assert "train.py:12" in cells(page)[0]
+    page.get_by_label("Filter the tensors").fill("BFLOAT16 embed")
+    assert len(cells(page)) == 1 and "1 row: 512 MiB, 4% of the peak" in text(page, TENSORS)
+    page.get_by_label("Filter the tensors").fill("optimizer_state")
+    assert "1 row: 4.00 GiB" in text(page, TENSORS)
+
+
+def test_a_band_is_as_long_as_its_life_and_as_high_as_its_size(visit, report):
+    page = visit(report)
+    state, logits = (page.locator(f".mp-band.mp-tint-{colour}") for colour in (3, 7))
+    whole, part = (band.evaluate("e => e.getBBox().width") for band in (state, logits))
+    assert part / whole == pytest.approx(0.32, abs=0.005)
+    weights = page.locator(".mp-band.mp-tint-1").first
+    whole, part = (band.evaluate("e => e.getBBox().height") for band in (state, weights))
+    assert part / whole == pytest.approx(1.5 / 4, abs=0.005)
+    logits.hover()
+    tip = text(page, f"{LIFETIMES} .mp-tip")
+    assert "held by out.logits" in tip and "from forward to backward, and at the peak" in tip
+    page.mouse.move(0, 0)
+    tab_to(page, f"{LIFETIMES} .mp-frame")
+    assert text(page, f"{LIFETIMES} .mp-tip b") == "optimizer state"
+    press(page, "ArrowDown", "ArrowDown")
+    assert text(page, f"{LIFETIMES} .mp-tip") == tip
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize("scripts", [True, False])
+def test_it_is_legible_on_a_phone(visit, report, scheme, scripts):
+    page = visit(report, width=360, color_scheme=scheme, java_script_enabled=scripts)
+    if scripts:
+        page.locator(f"{LIFETIMES} .mp-frame").focus()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert min(contrast(*pair) for pair in page.evaluate(TEXT_COLOURS)) >= 4.5
+
+
+def test_users_text_stays_text_in_every_view(visit, tmp_path):
+    odd = "'></div></template></script><!--" + MARKUP
+    site = schema.Site(odd, 1, odd, odd, odd)
+    rows = [schema.Tensors(20 * GIB, 1, odd, [1], odd, [site], odd, odd)]
+    for rank in range(2):
+        script = Script(tmp_path / "run", rank=rank, world_size=2)
+        traced(script.train(20, extra={odd: (20 * GIB, MIB)}), 20 * GIB, rows).end()
+    savings = [saving(summary=odd, fix=odd, holder=odd, sites=[site])]
+    page = visit(render_page(with_savings(analysis_of(tmp_path / "run"), savings)), width=360)
+    shown = odd.replace("\x1b", "\\x1b")
+    for rank in ("0", "1"):
+        page.get_by_label("Device").select_option(rank)
+        for selector in (".mp-saving h3", ".mp-tensors", ".mp-icicle"):
+            assert shown in text(page, selector)
+        for view in (STEPS, LIFETIMES):
+            page.locator(f"{view} .mp-frame").focus()
+            assert shown[:50] in text(page, f"{view} .mp-tip")
+        assert page.locator("#x").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_two_outputs_of_a_notebook_work_apart_and_leave_no_names(visit, analysis):
+    page = visit('<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,"><body>')
+    names = page.evaluate("Object.keys(window)")
+    for _ in range(2):
+        page.evaluate(SHOWN_OUTPUT, render_fragment(analysis))
+    assert page.evaluate("Object.keys(window)") == names
+    page.get_by_text("Zoom in").last.click()
+    ranges = page.locator(f"{STEPS} .mp-tools span").all_inner_texts()
+    assert ranges == ["Steps 1 to 300", "Steps 76 to 226"]
+    page.get_by_text("Phases, what fills the peak").first.click()
+    page.locator(".mp-band.mp-tint-7").first.hover()
+    assert "out.logits" in text(page, f"{LIFETIMES} .mp-tip")
