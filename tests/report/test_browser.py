@@ -1,11 +1,10 @@
 """The report as headless Chromium shows it."""
 
-# ruff: noqa: F401, F811 (fixtures are imported)
 import io
 
 import numpy as np
 import pytest
-from chromium import MARKS, MARKUP, TEXT_COLOURS, browser, contrast, luminance, visit
+from legibility import MARKUP, TEXT_COLOURS, contrast, luminance
 from made_up import Script, analysis_of, fine_tune, leak_finding
 from PIL import Image
 
@@ -13,7 +12,7 @@ from memprof.common.units import GIB, KIB
 from memprof.recording import schema
 from memprof.report.page import render_fragment, render_page
 
-pytestmark = MARKS
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

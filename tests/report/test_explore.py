@@ -1,16 +1,26 @@
 """Exploring the page in headless Chromium, by mouse and by keyboard."""
 
-# ruff: noqa: F401, F811 (fixtures are imported)
+import re
+
 import pytest
-from chromium import MARKS, MARKUP, TEXT_COLOURS, browser, contrast, visit
-from made_up import Script, analysis_of, fine_tune, saving, traced, traced_run, with_savings
+from legibility import MARKUP, TEXT_COLOURS, contrast
+from made_up import (
+    Script,
+    analysis_of,
+    fine_tune,
+    leak_finding,
+    saving,
+    traced,
+    traced_run,
+    with_savings,
+)
 
 from memprof.common.units import GIB, MIB
 from memprof.recording import schema
 from memprof.report import explorer
 from memprof.report.page import render_fragment, render_page
 
-pytestmark = MARKS
+pytestmark = pytest.mark.slow
 
 STEPS, TENSORS, LIFETIMES = (f"[data-view={name}]" for name in ("steps", "tensors", "lifetimes"))
 SHOWN_OUTPUT = """html => {
@@ -232,6 +242,32 @@ def test_users_text_stays_text_in_every_view(visit, tmp_path):
             assert shown[:50] in text(page, f"{view} .mp-tip")
         assert page.locator("#x").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_failed_run_shows_where_it_was_last_seen(visit, tmp_path):
+    script = Script(tmp_path / "run").train(30)
+    script.between({"forward": (23 * GIB, 23 * GIB)}, schema.ROW_UNFINISHED)
+    page = visit(render_page(analysis_of(script.end("oom"), [leak_finding(kind="oom")])))
+    assert text(page, f"{STEPS} .mp-legend").endswith("last seen capacity, 24.0 GiB")
+    assert page.locator("text.mp-mark").all_text_contents() == ["1"]
+    tab_to(page, f"{STEPS} .mp-frame")
+    press(page, "End")
+    assert "last seen 23.0 GiB" in text(page, ".mp-tip")
+
+
+@pytest.mark.parametrize("number", [0, -1, 2**55])
+def test_nonsense_figures_break_no_view(visit, tmp_path, number):
+    script = fine_tune(tmp_path / "run", 2, kind="cpu")
+    row = schema.Tensors(number, number, "", [], "")
+    script.event(schema.Inventory(0, "backward", 23 * GIB // 2, [row, row]))
+    phases, lives = [schema.PhaseStart("", number)], [schema.Lifetime(number, number, row)]
+    script.event(schema.TracedStep(0, 1, max(number, 0), number, phases, lives))
+    analysis = with_savings(analysis_of(script.end()), [saving(number)])
+    page = visit(render_page(analysis))
+    for view in (f"{STEPS} .mp-frame", ".mp-icicle button", f"{LIFETIMES} .mp-frame"):
+        tab_to(page, view)
+        press(page, "ArrowDown", "ArrowRight", "+", "Enter")
+        assert not re.search("NaN|undefined|Infinity", text(page, ".mp-page"))
 
 
 def test_two_outputs_of_a_notebook_work_apart_and_leave_no_names(visit, analysis):

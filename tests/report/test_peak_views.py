@@ -113,18 +113,15 @@ def test_users_text_in_tensors_and_savings_is_not_obeyed_by_a_terminal(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "steps"), [(1, 60_000), (64, 600)])
+@pytest.mark.parametrize(("ranks", "steps"), [(1, 80_000), (64, 600)])
 def test_the_data_to_explore_fits_the_page(tmp_path, ranks, steps):
     analysis = crowded_run(tmp_path, ranks, steps)
     html = render_page(analysis)
     data = data_of(html)
-    print(
-        "SIZE",
-        len(html.encode()),
-        len(data["devices"]),
-        [d["steps"]["stride"] for d in data["devices"]],
-    )
     assert len(html.encode()) <= 2 * MIB
     assert len(data["devices"]) == ranks and data["leftOut"] == 0
     assert all(device["steps"] and len(device["tensors"]) == 60 for device in data["devices"])
-    assert len(render_fragment(analysis).encode()) <= MIB
+    assert data["devices"][-1]["steps"]["stride"] <= 2
+    fragment = render_fragment(analysis)
+    few = data_of(fragment)
+    assert len(fragment.encode()) <= MIB and len(few["devices"]) + few["leftOut"] == ranks
