@@ -83,7 +83,7 @@ def test_with_scripts_off_the_peak_and_its_savings_are_there(visit, report):
     assert "Add del out before loss.backward()." in text(page, ".mp-saving")
     assert "[4, 2048, 65536] float32 train.py:40" in text(page, ".mp-tensors")
     assert page.locator("button, input, select").count() == 0
-    assert page.get_by_text("Other devices").is_visible()
+    assert page.get_by_role("heading", name="Other devices").is_visible()
     static = cells(page)
     page = visit(report)
     page.get_by_text("Show all 27").click()

@@ -18,7 +18,8 @@ function explore(page, source) {
   const rowOf = ([about, shape, bytes, count]) =>
     ({ ...run.shared[about], shape: run.shared[shape], bytes, count });
   const slotsOf = (node) => [...node.querySelectorAll("[data-slot]")];
-  const sections = [page, ...[...source.children].map((template) => template.content)].map(slotsOf);
+  const others = [...source.querySelectorAll("template")].map((template) => template.content);
+  const sections = [page, ...others].map(slotsOf);
   const view = { rows: null, by: null, order: "size", reversed: false, filter: "", unfolded: false };
   const firstLabel = part("label")?.textContent;
 
