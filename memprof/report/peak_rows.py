@@ -75,7 +75,7 @@ def describe(row: Tensors, root: str) -> Description:
         short_path(site.file, root),
         site_place(site, root) if row.sites else "",
         site.code,
-        short_path(site.library or "", root),
+        (site.library or "").rpartition("/")[2],
         row.module or "",
         row.holder or "",
     )

@@ -33,6 +33,7 @@ MODULES_LISTED = 3
 CATEGORIES_LISTED = 5
 TENSORS_LISTED = 4
 SAVINGS_LISTED = 2
+SMALLEST_SHARE = 0.005  # of the peak; less would be printed as 0%
 BAR_WIDTH = 16
 # PEFT and torch.compile put their own names in front of every module's.
 _WRAPPERS = re.compile(r"^(base_model\.model\.|_orig_mod\.)+")
@@ -78,7 +79,7 @@ def _summary(analysis: Analysis, console: Console) -> RenderableType:
     device = next(iter(outcome.by_interest(analysis)), None)
     if device and device.phases:
         parts += [Text(), _device_line(analysis, device), phase_table(device.phases, console)]
-    if rows := _closing_rows(analysis, device):
+    if rows := _closing_rows(analysis, device, console.width):
         parts.append(labelled(rows))
     # After a problem, the fix for it is what to read.
     if device and verdict.tone in ("good", "neutral"):
@@ -121,13 +122,17 @@ def _device_line(analysis: Analysis, device: DeviceSummary) -> Text:
     return Text.assemble(plain(name, "bold"), plain(text))
 
 
-def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tuple[str, str]]:
+def _closing_rows(
+    analysis: Analysis, device: DeviceSummary | None, width: int
+) -> list[tuple[str, str]]:
     rows = []
     if device and (filled := peak_rows.filling_of(device)) and filled.bytes > 0:
         parts = sorted(filled.parts, key=lambda part: -part.bytes)[:CATEGORIES_LISTED]
-        shares = [f"{p.label} {p.bytes / filled.bytes:.0%}" for p in parts if p.bytes > 0]
+        parts = [part for part in parts if part.bytes >= SMALLEST_SHARE * filled.bytes]
+        shares = [f"{part.label} {part.bytes / filled.bytes:.0%}" for part in parts]
         rows.append((f"in {printable(filled.phase, 20)}", ", ".join(shares)))
-        rows += _largest_tensors(device, analysis.root)
+        room = width - max(len(rows[0][0]), len("activations")) - 4
+        rows += _largest_tensors(device, analysis.root, filled.bytes, room)
     if device and (heaviest := figures.heaviest_modules(device.modules, MODULES_LISTED)):
         names = (_WRAPPERS.sub("", module.name) for module in heaviest)
         sizes = (format_size(module.activations) for module in heaviest)
@@ -150,14 +155,21 @@ def _closing_rows(analysis: Analysis, device: DeviceSummary | None) -> list[tupl
     return rows
 
 
-def _largest_tensors(device: DeviceSummary, root: str) -> list[tuple[str, str]]:
+def _largest_tensors(
+    device: DeviceSummary, root: str, whole: int, room: int
+) -> list[tuple[str, str]]:
     rows: list[tuple[str, str]] = []
     for row in peak_rows.listed_tensors(device)[:TENSORS_LISTED]:
+        if row.bytes < SMALLEST_SHARE * whole:
+            break
         about = peak_rows.describe(row, root)
-        what = f"{about.category} {peak_rows.counted(row.count, about.shape).replace('×', 'x')}"
-        owner = printable(about.holder or _WRAPPERS.sub("", about.module), 60)
-        facts = [f"{format_size(row.bytes):>8}", what.strip(), about.place, owner]
-        rows.append(("" if rows else "largest", "  ".join(filter(None, facts))))
+        what = peak_rows.counted(row.count, about.shape).replace("×", "x")
+        facts = [f"{format_size(row.bytes):>8}", about.category, what, about.place]
+        text = "  ".join(filter(None, facts))
+        # A holder is worth a second line, and a module is not.
+        module = _WRAPPERS.sub("", about.module)
+        owner = about.holder or (module if len(text) + 2 + len(module) <= room else "")
+        rows.append(("" if rows else "largest", f"{text}  {owner}".rstrip()))
     return rows
 
 

@@ -15,6 +15,7 @@ from made_up import (
     with_savings,
 )
 
+import memprof
 from memprof.common.units import GIB, MIB
 from memprof.recording import schema
 from memprof.report import explorer
@@ -23,6 +24,7 @@ from memprof.report.page import render_fragment, render_page
 pytestmark = pytest.mark.slow
 
 STEPS, TENSORS, LIFETIMES = (f"[data-view={name}]" for name in ("steps", "tensors", "lifetimes"))
+EXTENTS = "all => all.map(e => e.getBBox()).map(box => [box.x, box.x + box.width])"
 SHOWN_OUTPUT = """html => {
   const output = document.body.appendChild(document.createElement('div'));
   output.innerHTML = html;
@@ -195,11 +197,12 @@ def test_the_table_sorts_and_filters(visit, report):
     assert "1 row: 4.00 GiB" in text(page, TENSORS)
 
 
-def test_a_band_is_as_long_as_its_life_and_as_high_as_its_size(visit, report):
+def test_a_band_spans_its_life_and_is_as_high_as_its_size(visit, report):
     page = visit(report)
     state, logits = (page.locator(f".mp-band.mp-tint-{colour}") for colour in (3, 7))
-    whole, part = (band.evaluate("e => e.getBBox().width") for band in (state, logits))
-    assert part / whole == pytest.approx(0.32, abs=0.005)
+    forward, backward, _ = page.locator(".mp-line-phase").evaluate_all(EXTENTS)
+    ((start, end),) = logits.evaluate_all(EXTENTS)
+    assert forward[0] < start < forward[1] < end < backward[1]
     weights = page.locator(".mp-band.mp-tint-1").first
     whole, part = (band.evaluate("e => e.getBBox().height") for band in (state, weights))
     assert part / whole == pytest.approx(1.5 / 4, abs=0.005)
@@ -211,6 +214,28 @@ def test_a_band_is_as_long_as_its_life_and_as_high_as_its_size(visit, report):
     assert text(page, f"{LIFETIMES} .mp-tip b") == "optimizer state"
     press(page, "ArrowDown", "ArrowDown")
     assert text(page, f"{LIFETIMES} .mp-tip") == tip
+
+
+def test_a_real_steps_brief_temporaries_are_wide_and_reach_its_peak(visit, tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(20)))
+    optimizer = torch.optim.Adam(model.parameters())
+    with memprof.profile(output_dir=tmp_path / "run"):
+        for _ in range(12):
+            z = model(torch.randn(256, 32))
+            with torch.no_grad():
+                (z[:, None] - z[None]).square().sum(-1)
+            z.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    page = visit(render_page(analysis_of(tmp_path / "run")))
+    assert "temporaries" in cells(page)[0] and "test_explore.py" in cells(page)[0]
+    boxes = [band.bounding_box() for band in page.locator(".mp-band").all()]
+    highest = min(boxes, key=lambda box: box["y"])
+    mark = page.locator(f"{LIFETIMES} .mp-line-mark").bounding_box()
+    assert highest["width"] > 50 and highest["x"] < mark["x"] < highest["x"] + highest["width"]
+    assert highest["y"] == pytest.approx(mark["y"] + 6, abs=8)
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -58,9 +58,21 @@ def crowded_run(folder, ranks, steps):
 def test_the_summary_lists_the_largest_tensors(tmp_path):
     text = render_text(analysis_of(traced_run(tmp_path, 20)))
     assert "in backward  optimizer state 35%, parameters 17%, logits 17%" in text
-    assert "largest      4.00 GiB  optimizer state 96 float32 tensors  train.py:43\n" in text
-    assert "2.00 GiB  logits [4, 2048, 65536] float32  train.py:40  out.logits\n" in text
+    assert "largest      4.00 GiB  optimizer state  96 float32 tensors  train.py:43\n" in text
+    assert "2.00 GiB  logits  [4, 2048, 65536] float32  train.py:40  out.logits\n" in text
     assert "model.embed" not in text and len(text.splitlines()) <= 22
+
+
+def test_the_summary_leaves_out_specks_and_a_module_that_would_wrap(tmp_path):
+    rows = [
+        schema.Tensors(
+            23 * GIB // 2, 2, "temporaries", sites=line(9, "d = a - b"), module="m" * 60
+        ),
+        schema.Tensors(MIB, 1, "workspaces"),
+    ]
+    text = render_text(analysis_of(traced(Script(tmp_path).train(20), 23 * GIB // 2, rows).end()))
+    assert "temporaries 100%\n  largest      11.5 GiB  temporaries  2 tensors  train.py:9\n" in text
+    assert "workspaces" not in text and "mmm" not in text
 
 
 def test_a_healthy_summary_ends_with_its_two_largest_savings(tmp_path):

@@ -60,7 +60,8 @@ function counted({ count, shape }) {
 const factsOf = (row) => [
   ["size", exactSize(row.bytes)],
   ["tensors", counted(row)],
-  ["line", `${row.place} ${row.code}`.trim()],
+  ["line", row.place],
+  ["code", row.code],
   ["via", row.via],
   ["module", row.module],
   ["held by", row.holder],
@@ -120,9 +121,4 @@ function atEveryWidth(node, draw) {
   new ResizeObserver(() => {
     if (node.clientWidth && node.clientWidth !== width) draw((width = node.clientWidth));
   }).observe(node);
-}
-
-function pointerIn(node, event) {
-  const box = node.getBoundingClientRect();
-  return [event.clientX - box.left, event.clientY - box.top];
 }

@@ -18,14 +18,31 @@ function stack(bands) {
   return top;
 }
 
+/**
+ * Maps an allocation's number to a place from 0 to 1. The tensors that make a peak often live for
+ * two or three allocations of thousands, so half of the width goes to where large ones live.
+ */
+function stretchedTime(bands, length) {
+  const passing = bands.filter((band) => band.end - band.start < length);
+  const total = passing.reduce((all, band) => all + band.bytes ** 2, 0), places = new Map();
+  const weightBefore = (time) => passing.reduce((all, { start, end, bytes }) =>
+    all + bytes ** 2 * clamp((time - start) / (end - start), 0, 1), 0);
+  return (time) => {
+    const even = clamp(time / length, 0, 1);
+    if (!places.has(time)) places.set(time, total ? (even + weightBefore(time) / total) / 2 : even);
+    return places.get(time);
+  };
+}
+
 function showLifetimes(host, traced, rowOf) {
   // What is freed last lies lowest, so that a band never sinks.
   const bands = traced.lifetimes.map((life) => {
     const start = clamp(life.at(-2), 0, traced.length - 1);
-    const end = clamp(life.at(-1), start + 1, traced.length);
+    const end = clamp(life.at(-1) + 1, start + 1, traced.length); // it was still alive at its last
     return { ...rowOf(life), start, end, floors: [] };
   }).sort((a, b) => b.end - a.end || a.start - b.start || b.bytes - a.bytes);
   const top = Math.max(stack(bands), traced.peak) * 1.1;
+  const placeOf = stretchedTime(bands, traced.length);
   const phaseAt = (time) => traced.phases.findLast(([, start]) => start <= time)?.[0] ?? "the step";
   const picture = svg("svg", { class: "mp-drawn", height: 330, "aria-hidden": true });
   const outline = svg("path", { class: "mp-chosen" });
@@ -35,7 +52,7 @@ function showLifetimes(host, traced, rowOf) {
   const tip = tooltip(frame);
   let chosen = null;
 
-  function choose(band, x = band?.middle) {
+  function choose(band) {
     chosen = band;
     outline.setAttribute("d", band?.outline ?? "");
     if (!band) return tip.hide();
@@ -45,22 +62,21 @@ function showLifetimes(host, traced, rowOf) {
     let life = born === freed ? `within ${born}` : `from ${born} to ${freed}`;
     if (band.end - band.start === traced.length) life = "all through the step";
     const facts = [...factsOf(band), ["alive", life + (atPeak ? ", and at the peak" : "")]];
-    tip.show(band.category, facts, x, 200); // low, where the bands are those that never change
+    // In the upper corner that is further from the peak, which is mostly empty.
+    tip.show(band.category, facts, placeOf(traced.peakAt) < 0.5 ? frame.clientWidth : 56, 0);
   }
   function draw(width) {
     const left = 66, right = width - 14, bottom = 304;
-    const x = (time) => +(left + (time / traced.length) * (right - left)).toFixed(1);
+    const x = (time) => +(left + placeOf(time) * (right - left)).toFixed(1);
     const y = (bytes) => +(bottom - (bytes / top) * (bottom - 8)).toFixed(1);
     const nodes = sizeAxis(top, y, left, right);
     for (const band of bands) {
       const edge = (rise) => band.floors.flatMap(([from, to, below]) =>
         [`${x(from)} ${y(below + rise)}`, `${Math.max(x(to), x(band.start) + 1.5)} ${y(below + rise)}`]);
       band.outline = `M${[...edge(0), ...edge(band.bytes).reverse()].join(" ")}Z`;
-      band.middle = x((band.start + band.end) / 2);
-      const point = (event) => choose(band, pointerIn(frame, event)[0]);
       nodes.push(svg("path", {
         class: `mp-band mp-tint-${band.colour}`, d: band.outline,
-        onpointermove: point, onpointerdown: point,
+        onpointerenter: () => choose(band),
         onpointerleave: (event) => event.pointerType === "mouse" && choose(null),
       }));
     }
@@ -97,7 +113,8 @@ function showLifetimes(host, traced, rowOf) {
       html("small", {}, `one step of ${countOf(traced.length, "allocation")}, in their order`)),
     frame,
     legend([...names].sort().map(([colour, all]) => [`mp-tint-${colour}`, [...all].join(", ")])),
-    hint("A band is as high as its tensors are large, and as long as they live. "
+    hint("A band is as high as its tensors are large, and lasts while they live. "
+      + "The step is stretched where large tensors come and go. "
       + "Keys: ← → go by time, ↑ ↓ by size.")));
   atEveryWidth(frame, draw);
 }

@@ -181,7 +181,7 @@ function showSteps(host, device, view) {
 
   function under(event) {
     // Where several steps share a pixel, the highest is the one that can be seen.
-    const [x] = pointerIn(frame, event), at = drawn.pointAt(x);
+    const x = event.clientX - frame.getBoundingClientRect().left, at = drawn.pointAt(x);
     const height = (point) => Math.max(steps.peak[point], steps.evaluated[point]);
     let best = at;
     if (to - from > width / 4) {

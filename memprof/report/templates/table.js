@@ -18,7 +18,8 @@ function tensorRow(row, whole) {
     html("td", { title: countOf(row.bytes, "byte") },
       html("b", {}, size(row.bytes)), small(share(row.bytes, whole))),
     html("td", {}, html("span", {}, swatch, row.category), small(counted(row))),
-    html("td", {}, html("code", {}, row.place), small(row.code), small(row.via && `via ${row.via}`)),
+    html("td", { title: row.code },
+      html("code", {}, row.place), small(row.code), small(row.via && `via ${row.via}`)),
     html("td", {}, html("code", {}, module), small(row.holder && `held by ${row.holder}`)));
 }
 
