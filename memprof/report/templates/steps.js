@@ -130,7 +130,7 @@ function showSteps(host, device, view) {
   const steps = readSteps(device.steps);
   let from, to, width, drawn, cursor = null, dragged = null;
   const picture = svg("svg", { class: "mp-drawn", height: 270, "aria-hidden": true });
-  const marker = svg("rect", { class: "mp-cursor", y: 8, width: 0 });
+  const marker = svg("rect", { class: "mp-cursor", y: 30, width: 0 });
   const frame = html("div", {
     class: "mp-frame", tabindex: 0, role: "application", "aria-label": `Memory on ${device.label}`,
   }, picture);
@@ -165,7 +165,7 @@ function showSteps(host, device, view) {
     }
     const [a, b] = [drawn.x(at), drawn.x(dragged ?? at)];
     const wide = Math.abs(a - b) || 0.1;
-    fill(marker, { x: Math.min(a, b), width: wide, height: drawn.bottom - 8 }, []);
+    fill(marker, { x: Math.min(a, b), width: wide, height: drawn.bottom - 30 }, []);
     const title = steps.name(at, at) + (steps.stride > 1 ? ", at their highest" : "");
     tip.show(title, stepFacts(steps, at), a, 8);
   }
