@@ -16,17 +16,13 @@ from memprof.capture import hooks
 from memprof.capture.recorder import Recorder
 from memprof.common.imports import when_imported
 from memprof.common.patching import Patches
-from memprof.sources.torch_private import never_compiled
+from memprof.sources.torch_private import LEGACY_SAVE, SAVE_FUNCTIONS, never_compiled
 
 Function = Callable[..., Any]
 
 # By module. A name that the installed version lacks is skipped, and its saves stay in `other`.
 _SAVERS = {
-    "torch.serialization": ("_save", "_legacy_save"),
-    "torch.distributed.checkpoint.state_dict_saver": (
-        "_stateful_to_state_dict",
-        "_save_state_dict",
-    ),
+    **SAVE_FUNCTIONS,
     "safetensors.torch": ("serialize_file", "serialize"),
     "accelerate.accelerator": ("Accelerator.save_state", "Accelerator.save_model"),
     "transformers.trainer_callback": ("CallbackHandler.on_save",),
@@ -74,7 +70,7 @@ class SavePatches:
 
     def _begins(self, name: str, args: tuple[Any, ...]) -> bool:
         # This is how a tensor pickles itself, as for `broadcast_object_list` or a cache key.
-        if name == "_legacy_save" and any(type(arg) is io.BytesIO for arg in args):
+        if name == LEGACY_SAVE and any(type(arg) is io.BytesIO for arg in args):
             return False
         return not _is_in_model_call() and self._machine.save_begins()
 

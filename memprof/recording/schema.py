@@ -212,7 +212,7 @@ class Lifetime:
     """Tensors that came and went together. Times count the step's allocations, from 0."""
 
     start: int  # 0 for tensors from before the step
-    end: int  # the step's length for tensors that outlive it
+    end: int  # the last moment alive: the step's length for tensors that outlive it
     tensors: Tensors
 
 

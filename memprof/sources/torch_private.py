@@ -93,6 +93,14 @@ def tensor_hooks(tensor: Any) -> Any:
 
 
 LOCAL_SHARD = "_local_tensor"  # the attribute with this rank's part of a DTensor
+LEGACY_SAVE = "_legacy_save"
+SAVE_FUNCTIONS = {  # by module
+    "torch.serialization": ("_save", LEGACY_SAVE),
+    "torch.distributed.checkpoint.state_dict_saver": (
+        "_stateful_to_state_dict",
+        "_save_state_dict",
+    ),
+}
 FLAT_PARAMETER_SHARD = "_local_shard"  # and of FSDP1's flat parameter
 PARAMETER_MARK = "_is_param"
 SPARSE_COO_PARTS = ("_indices", "_values")  # the public ones refuse an uncoalesced tensor

@@ -88,6 +88,19 @@ def test_an_evaluations_growing_tensor_is_listed_with_its_copy(peak_of):
     assert {(row["category"], row["holder"]) for row in (new, old)} == {("kept_outputs", "scores")}
 
 
+def test_an_evaluation_that_logs_before_it_ends_is_listed(tmp_path, no_report):
+    import torch
+
+    model = torch.nn.Linear(64, 64)
+    with memprof.profile(tmp_path) as profile, profile.phase("eval"), torch.no_grad():
+        model(torch.ones(4096, 64))
+        with profile.phase("log"):
+            torch.ones(8)
+
+    peak = profile.run.to_dict()["devices"][0]["peak"]
+    assert (peak["phase"], peak["tensors"][0]["count"]) == ("eval", 1)
+
+
 @pytest.mark.null_gpu
 def test_where_steps_wait_for_the_gpu_a_peak_with_no_warning_is_listed(
     null_gpu, tmp_path, no_report

@@ -71,6 +71,7 @@ class PeakTracer:
         self._log: StepLog | None = None
         self._evidence = Evidence()
         self._since: dict[int, Reading] = {}
+        self._eval_since: dict[int, Reading] | None = None
         self._listed: dict[tuple[int, str], int] = {}  # the highest, by device and kind of phase
         self._waiting: dict[int, _Peak] = {}
         self._traced: dict[int, int] = {}
@@ -127,6 +128,8 @@ class PeakTracer:
 
     def eval_batch_begins(self, batches: int, kept_bytes: int) -> None:
         self.history.batch_began()
+        if self._eval_since is None:
+            self._eval_since = self._since
         self.marks.append(("eval", self._meter.latest.copy()))  # what outlives a batch is kept
         if kept_bytes > 64 * KIB and batches in EVAL_SCANS and self._may_scan():
             with self._budget.charged():
@@ -136,6 +139,8 @@ class PeakTracer:
                         naming.learn()
 
     def between_steps(self, phase: str, interval: Interval) -> None:
+        if phase == "eval" and self._eval_since is not None:  # it may have logged on the way
+            self._since, self._eval_since = self._eval_since, None
         for index, values in interval.items():
             highest = max(self._listed.get((index, kind), 0) for kind in (phase, TRAINING))
             # Set-up is listed only if it needed more than it left, since training has all of that.
@@ -167,7 +172,7 @@ class PeakTracer:
             self.history.step_ended(is_wanted=is_rising)
         if self._log is not None:
             self._drop_log()
-        self._since, self._last_peaks = self._meter.latest.copy(), peaks
+        self._since, self._eval_since, self._last_peaks = self._meter.latest.copy(), None, peaks
 
     def allocation_failed(self, index: int, phase: str, frames: list[types.FrameType]) -> None:
         """Only the first failure and those within the budget: a program may skip thousands."""
