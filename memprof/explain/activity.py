@@ -13,6 +13,7 @@ _ACTIVITIES = [
         (
             "setup",
             r"loading (?:checkpoint|weights|(?:the |pretrained |base )?model|pipeline|dataset)"
+            r"|(?:restor|resum)ing (?:\w+ ){0,3}checkpoint"
             r"|downloading shards|instantiating \w+ model|(?:building|initializing) (?:the )?model"
             r"|^map(?: \(num_proc=\d+\))?: +\d+%|running tokenizer on",
         ),

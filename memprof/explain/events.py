@@ -55,6 +55,7 @@ _NOTICES: list[tuple[Kind, re.Pattern[str]]] = [
             r"|oom-kill:constraint|task\d+:outofmemory|exceeded(?:job|step)memorylimit"
             r"|term_memlimit|runninglowonmemory|lowonresource:memory|killedbytheoomkiller"
             r"|state\W{0,2}out_of_memory|crashedafterusingallavailableram|jobkilled:mem"
+            r"|(?<!\D0)workers\(tasks/actors\)killedduetomemorypressure|%ofthememoryonnode"
         ),
     ),
     ("shared_memory", re.compile(r"(?:outof|insufficient|unabletoallocate)sharedmemory[.(]")),
@@ -65,7 +66,7 @@ _NOTICES: list[tuple[Kind, re.Pattern[str]]] = [
             r"(?:exit(?:ed)?(?:with)?(?:code|status)|returncode|withcode)\W{0,2}(?:-9|137)(?!\d)"
             r"|signal9\((?:sigkill|killed)\)|withsignalsigkill|signals\.sigkill:9"
             r"|killedbysignal:killed|task[\d,-]+:killed|^killed(?::9)?$|line\d+:\d+killed"
-            r"|sh:(?:\d+:)?killed|^\[\d+\]\+?\d*killed"
+            r"|sh:(?:\d+:)?killed|^\[\d+\]\+?\d*killed|killedbysigkillbyoomkiller"
         ),
     ),
 ]
@@ -81,6 +82,7 @@ _OWN_RANK = re.compile(r"\[(\d{1,6})\]issettingup|rank(\d{1,6})\]")
 # Any line that can be an event has one of these; the rest skip the slower patterns.
 _SUSPECT = re.compile(
     r"memory|kill|alloc|error|exception|code|status|nccl|gloo|cancel|limit|signal|terminated|ram"
+    r"|kvcache"
 )
 
 _EXCEPTION = re.compile(
@@ -261,7 +263,8 @@ def _classify(
     message = parse_message(text[exception.start(1) :] if exception else text)
     message = message or parse_message(text)
     # Advice and comments speak of running out of memory too.
-    if message and (is_exception or message.figures.requested or _REPORTS_FAILURE.search(text)):
+    is_exact = message and (message.figures.requested or message.refusal or message.is_absurd)
+    if message and (is_exception or is_exact or _REPORTS_FAILURE.search(text)):
         return "memory", message
     if _DISTRIBUTED.search(squashed) or any("/distributed/" in frame.path for frame in frames):
         if _LOST_PEER.search(squashed):

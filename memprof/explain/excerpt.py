@@ -11,7 +11,7 @@ FIRST_HITS, LAST_HITS = 2, 5
 # has its own quota: a flood of one kind of error cannot push out another.
 _CLUES = [
     (b"outofmemory", b"out_of_", b"allocatememory", b"enoughmemory", b"memoryerror", b"_alloc"),
-    (b"traceback(",),
+    (b"traceback(", b"error1455"),
     (b"kill", b"exitcode", b"returncode", b"peer", b"watchdog"),
 ]
 _LOWER_CASE = bytes(range(256)).lower()

@@ -11,11 +11,12 @@ from memprof.explain.events import LogEvent, read_events
 from memprof.explain.excerpt import excerpts
 from memprof.explain.first_failure import FirstFailure, assign_first_failure
 from memprof.explain.frames import site_of
+from memprof.explain.job import job_and_phase
 from memprof.explain.lines import clean_lines
 from memprof.explain.model import ModelShape
-from memprof.explain.oom_finding import allocation_finding, during, with_details
+from memprof.explain.oom_finding import advice_rows, allocation_finding, during, with_details
 from memprof.explain.phases import phase_of
-from memprof.explain.settings import LoggedSettings, read_settings
+from memprof.explain.settings import LoggedSettings, logged_settings, profiling_command
 from memprof.explain.state import host_rows
 from memprof.explain.tensors import FailedRequest
 from memprof.oom.advice import OomFacts, advise
@@ -62,7 +63,7 @@ def explain_log(chunks: Iterable[bytes], model: ModelShape | None = None) -> Log
     stretches = [clean_lines(text) for text in excerpts(chunks)]
     found = read_events(stretches)
     first_failure = assign_first_failure(found)
-    settings = read_settings(stretches) if model else LoggedSettings()
+    settings = logged_settings(stretches) if found.events else LoggedSettings()
     explanation = LogExplanation(
         other_error=_quote(first_failure.unrelated) if first_failure.unrelated else None
     )
@@ -88,7 +89,7 @@ def _fatal_findings(
     elif first.kind in ("lost_peer", "timeout"):
         findings = [_peer_finding(first, first_failure)]
     else:
-        findings = [_host_finding(first, first_failure)]
+        findings = [_host_finding(first, first_failure, settings)]
     verdict = findings[0]
     if first.kind not in ("lost_peer", "timeout") and first_failure.consequences:
         waiting = _ranks(first_failure.consequences)
@@ -111,8 +112,10 @@ def _allocation_finding(
     event: LogEvent, model: ModelShape | None, settings: LoggedSettings
 ) -> Finding:
     assert event.message is not None
-    phase = phase_of(event.frames, event.activity)
-    finding = allocation_finding(FailedRequest(event.message, phase, event.frames, settings), model)
+    job, phase = job_and_phase(event.frames, settings, event.activity, event.message, event.text)
+    quote = _quote(event).partition(" GPU ")[0].partition(" (GPU")[0]  # `memory` has the rest
+    request = FailedRequest(event.message, phase, event.frames, settings, job, event.rank, quote)
+    finding = allocation_finding(request, model)
     finding.ranks = _ranks([event])
     return finding
 
@@ -168,20 +171,26 @@ def _disguised_finding(event: LogEvent) -> Finding:
     )
 
 
-def _host_finding(event: LogEvent, first_failure: FirstFailure) -> Finding:
+def _host_finding(
+    event: LogEvent, first_failure: FirstFailure, settings: LoggedSettings
+) -> Finding:
     # A killed process prints nothing, but its peers were at the same point when they lost it.
     witnesses = [event, *first_failure.alongside, *first_failure.consequences]
     witness = next((other for other in witnesses if other.frames), event)
-    phase = phase_of(witness.frames, witness.activity)
+    job, phase = job_and_phase(witness.frames, settings, witness.activity)
     # torchrun's closing summary has the global rank; its first line has only the local one.
     listed = [other for other in first_failure.alongside if other.text.startswith("exitcode")]
     ranks = _ranks(listed) or _ranks([event]) or _ranks(first_failure.alongside)[:1]
     who = name_ranks(ranks).capitalize() if ranks else "The process"
     if any("DataLoader worker" in other.text for other in (event, *first_failure.alongside)):
         who = "A DataLoader worker"
-    fix = fix_text(advise(OomFacts(cause="host_oom", phase=phase)), with_batch_verdict=True)
+    facts = OomFacts(cause="host_oom", phase=phase, job=job, host_limit=settings.host_limit)
+    advice = advise(facts)
+    fix = fix_text(advice, with_batch_verdict=True)
+    rows = advice_rows(facts, advice, profiling_command(settings, witness.frames, bool(ranks)))
     if event.kind == "shared_memory":
         summary, fix = "DataLoader workers ran out of shared memory.", _SHARED_MEMORY_FIX
+        rows = []
         why = "Workers hand batches over through /dev/shm, which is small in containers."
     elif event.kind == "oom_kill":
         summary = f"{who} was killed{during(phase)} for using too much host RAM."
@@ -200,7 +209,7 @@ def _host_finding(event: LogEvent, first_failure: FirstFailure) -> Finding:
         device="cpu",
         phase=phase,
         sites=[site] if site else [],
-        _details=[cause_row("host_oom", why), ("log", _quote(event))],
+        _details=[cause_row("host_oom", why), ("log", _quote(event)), *rows],
     )
 
 

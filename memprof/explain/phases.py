@@ -51,7 +51,7 @@ _EVAL = _Rule(
 _SAVE = _Rule(
     r"_?save(?:_\w*(?:checkpoint|model|pretrained|state|optimizer|ckpt)\w*)?"
     r"|(?:get_|(?:full_)?optim_|get_model_)?state_dict|_zero3_consolidated\w+|dump_checkpoint",
-    _NEVER,
+    r"callbacks/model_checkpoint\.py:",
     r"torch\.save\(|\.save_pretrained\(",
 )
 _SETUP = _Rule(

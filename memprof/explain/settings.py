@@ -1,42 +1,85 @@
-"""Training settings that a log happens to mention. They only rank guesses about a tensor."""
+"""What a log says about the job that wrote it, apart from its failure."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
+from memprof.explain.frames import Frame, is_users
 from memprof.explain.lines import Line
+from memprof.oom.context.options import Amount
+from memprof.oom.context.settings import JobSettings, read_settings
+from memprof.oom.facts import HostLimit
+from memprof.recording.redact import redact_arguments
+
+_HALF = re.compile(r"(?i)bf16|fp16")
+_LEARNS = re.compile(r"(?i)\bloss\w{0,20}['\"]?[ :=]+-?\d|running training|\bepoch[ :=\[]+\d")
+_HOST_LIMITS: list[tuple[HostLimit, re.Pattern[str]]] = [
+    ("ray", re.compile(r"(?i)due to memory pressure|node running low on memory|RayOutOfMemory")),
+    ("slurm", re.compile(r"(?i)slurmstepd|srun: error|#SBATCH|slurm_script|StepId=")),
+    ("kubernetes", re.compile(r"(?i)Reason:\s+OOMKilled|low on resource: memory|kubepods")),
+]
+# As launchers print it, and as a shell echoes it.
+_LISTED_COMMAND = re.compile(r"\['[^']*python[\d.]*', (?:'-u', )?('.*')\] exits with")
+_TYPED_COMMAND = re.compile(r"(?i)(?:^|[$+] |Killed +)(?:\S*/)?python[\d.]* (?:-u )?(\S+\.py\b.*)")
+_SHELL_SYNTAX = re.compile(r" (?:\d?>|[|&;<]|\\$)")
+_LONGEST_COMMAND = 400
 
 
 @dataclass
 class LoggedSettings:
-    train_batch: int | None = None
-    eval_batch: int | None = None
-    length: int | None = None
-    world_size: int | None = None
-    half: str | None = None  # fp16 or bf16
-    zero_stage: int | None = None
+    job: JobSettings = field(default_factory=JobSettings)
+    has_trained: bool = False
+    host_limit: HostLimit | None = None
+    mentions_fsdp: bool = False
+    command: list[str] = field(default_factory=list)  # a script and its arguments
+
+    def count(self, name: Amount) -> int | None:
+        setting = self.job.values.get(name)
+        return int(setting.value) or None if setting else None
+
+    @property
+    def half(self) -> str | None:
+        setting = self.job.values.get("16bit_compute")
+        named = _HALF.search(setting.quote) if setting and setting.value else None
+        return named[0].lower() if named else None
 
 
-_VALUE = r"""["']?[ =:.]{1,40}([1-9]\d{0,6})\b"""
-_NUMBERS = {
-    "train_batch": rf"(?:device_train_batch_size|size per device|micro_batch_size\w*){_VALUE}",
-    "eval_batch": rf"(?:eval_batch_size|^\s*batch size(?= =)|>> +batch size(?= =)){_VALUE}",
-    "length": rf"(?:block_size|seq(?:uence)?_len(?:gth)?|max_length|cutoff_len){_VALUE}",
-    "world_size": rf"(?:world.size|nproc.per.node|num_processes|num_gpus){_VALUE}",
-    "zero_stage": r"zero(?: stage |_stage[ =]|-)([123])\b",
-}
-_HALF = re.compile(
-    r"""--(fp16|bf16)(?![\w=]| false)|\b(fp16|bf16)["']?[ =:]+true|precision[ =:]+(fp16|bf16)"""
-)
+def logged_settings(stretches: Iterable[list[Line]]) -> LoggedSettings:
+    lines = [line.text for lines in stretches for line in lines if line.text]
+    text = "\n".join(lines)
+    return LoggedSettings(
+        job=read_settings(lines),
+        has_trained=bool(_LEARNS.search(text)),
+        host_limit=next((name for name, sign in _HOST_LIMITS if sign.search(text)), None),
+        mentions_fsdp="fsdp" in text.lower(),
+        command=next(filter(None, map(_command_in, reversed(lines))), []),
+    )
 
 
-def read_settings(stretches: Iterable[list[Line]]) -> LoggedSettings:
-    lines = [line for lines in stretches for line in lines]
-    text = "\n".join(line.text for line in lines).lower()
-    settings = LoggedSettings()
-    for name, pattern in _NUMBERS.items():
-        if values := re.findall(pattern, text, re.MULTILINE):
-            setattr(settings, name, int(values[-1]))
-    if half := _HALF.search(text):
-        settings.half = half[half.lastindex or 1]
-    return settings
+def profiling_command(settings: LoggedSettings, frames: Sequence[Frame], is_a_rank: bool) -> str:
+    """How to run the same job under memprof. Capitals stand for what the log does not show."""
+    launcher = ""
+    if is_a_rank or any(word.startswith("--local_rank=") for word in settings.command):
+        launcher = f"torchrun --nproc-per-node {settings.count('world_size') or 'N'} -m "
+    words = [word for word in settings.command if not word.startswith("--local_rank=")]
+    scripts = (f.file for f in frames[:3] if f.function == "<module>" and f.file.endswith(".py"))
+    script = words[0] if words else next(filter(is_users, scripts), "SCRIPT")
+    whole = shlex.join(redact_arguments(words))
+    if not words or len(whole) > _LONGEST_COMMAND:
+        whole = f"{shlex.quote(script)} ARGS"
+    if script.startswith("-"):  # it would be read as an option of ours
+        whole = "SCRIPT ARGS"
+    return f"{launcher}memprof run {whole}"
+
+
+def _command_in(line: str) -> list[str]:
+    if "python" not in line:
+        return []
+    if listed := _LISTED_COMMAND.search(line):
+        return re.findall(r"'([^']*)'", listed[1])
+    typed = _TYPED_COMMAND.search(line)
+    try:
+        return shlex.split(_SHELL_SYNTAX.split(typed[1])[0]) if typed else []
+    except ValueError:  # an open quote
+        return []

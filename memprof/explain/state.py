@@ -21,14 +21,14 @@ def optimizer_rows(model: ModelShape, capacity: int | None) -> list[Row]:
 
 
 def host_rows(model: ModelShape, settings: LoggedSettings, ranks_seen: int) -> list[Row]:
-    count, ranks = model.parameters, settings.world_size or ranks_seen
+    count, ranks = model.parameters, settings.count("world_size") or ranks_seen
     copies = (
         f"Each rank's fp32 copy of {format_count(count)} parameters is {format_size(count * FP32)}"
     )
     if ranks > 1:
         copies += f": {format_size(count * FP32 * ranks)} for {ranks} ranks on one node"
     rows = [("host RAM", f"{copies}.")]
-    if settings.zero_stage == 2 and ranks > 1:
+    if settings.count("zero_stage") == 2 and ranks > 1:
         # ZeRO-2 keeps all weights on each GPU, and shards their fp32 master copy with the rest.
         share = TrainingState.in_fp32(count).total / ranks
         weights = count * (2 if settings.half else FP32)

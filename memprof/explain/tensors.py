@@ -10,6 +10,7 @@ from memprof.allocator.blocks import LARGE_SEGMENT
 from memprof.explain.frames import Frame
 from memprof.explain.model import ModelShape, Tower
 from memprof.explain.settings import LoggedSettings
+from memprof.oom.context.job import Job
 from memprof.oom.message import Message
 
 SHOWN = 4
@@ -55,6 +56,9 @@ class FailedRequest:
     phase: str | None
     frames: Sequence[Frame]
     settings: LoggedSettings
+    job: Job | None = None  # None: as the frames show
+    rank: int | None = None
+    quote: str | None = None  # of the error
 
     @property
     def is_too_coarse(self) -> bool:
@@ -108,7 +112,7 @@ def _weights(model: ModelShape, request: FailedRequest, width: int) -> Iterator[
         yield Match(role.format(name), shape, width, likelihood)
     # FSDP and ZeRO flatten parameters, and give each rank a slice.
     flats = (("one layer", model.text.layer_parameters), ("all parameters", model.parameters))
-    world = request.settings.world_size
+    world = request.settings.count("world_size")
     for name, count in flats:
         yield Match(role.format(f"{name}, flattened"), (count,), width, likelihood - 0.5)
     whole = [*flats, *((name, math.prod(shape)) for name, shape in shapes if world)]
@@ -131,10 +135,12 @@ def _tower_shapes(tower: Tower, where: str) -> Iterator[tuple[str, tuple[int, ..
 
 def _activations(model: ModelShape, request: FailedRequest, width: int) -> Iterator[Match]:
     settings, computing = request.settings, request.computing
-    stated = settings.eval_batch if request.phase == "eval" else settings.train_batch
-    batches = {*BATCHES, *filter(None, (settings.train_batch, settings.eval_batch))}
+    train_batch, eval_batch = settings.count("batch"), settings.count("eval_batch")
+    stated_length = settings.count("length")
+    stated = eval_batch if request.phase == "eval" else train_batch
+    batches = {*BATCHES, *filter(None, (train_batch, eval_batch))}
     usual = {length for length in LENGTHS if length <= (model.longest or 8192)}
-    usual |= set(filter(None, (settings.length, model.longest)))
+    usual |= set(filter(None, (stated_length, model.longest)))
     for batch in sorted(batches):
         # Batches are often padded to their longest row, so any length can occur. That is worth
         # solving for only where the log narrows down the rest.
@@ -142,10 +148,10 @@ def _activations(model: ModelShape, request: FailedRequest, width: int) -> Itera
         solved = set(_solved_lengths(model, request, batch, width)) if is_free else set()
         for length in sorted(usual | solved):
             likelihood = 2.0 if length in usual else -1.0
-            likelihood += 2 * (length == settings.length) - (batch.bit_count() > 1) / 2
+            likelihood += 2 * (length == stated_length) - (batch.bit_count() > 1) / 2
             likelihood += 0 if stated is None else 2.5 if batch == stated else -1
             note = ""
-            if batch == settings.eval_batch != settings.train_batch:
+            if batch == eval_batch != train_batch:
                 note = f"; {batch} is the evaluation batch size"
                 likelihood += 1.5
             for kind, name, shape in _activation_shapes(model, batch, length):

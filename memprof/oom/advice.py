@@ -3,170 +3,58 @@
 The result is fields. `memprof.oom.text` turns them into sentences.
 """
 
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import get_args
 
 from memprof.common.units import format_size
-from memprof.oom.cause import is_capped
-from memprof.oom.message import OomSizes
+from memprof.oom.cause import is_capped, is_spilled
+from memprof.oom.context.job import Job
+from memprof.oom.context.options import Measure, Option
+from memprof.oom.cures.checkpoints import ON_THE_CPU, for_loading, for_saving
+from memprof.oom.cures.engines import for_rollouts, for_serving
+from memprof.oom.cures.host import for_host
+from memprof.oom.cures.inference import for_evaluation, for_images
+from memprof.oom.cures.training import for_attention, for_training, for_unknown_job
+from memprof.oom.facts import Advice, OomFacts, Remedy
 
-# What a run may already be doing about memory. Recordings store these names.
-SHARDED_WEIGHTS = "sharded_weights"  # FSDP or ZeRO-3, which shard everything else too
-SHARDED_OPTIMIZER = "sharded_optimizer"
-OFFLOAD = "offload"
-LORA = "lora"
-OPTIMIZER_8BIT = "8bit_optimizer"
-FUSED_OPTIMIZER = "fused_optimizer"
-CHECKPOINTING = "checkpointing"
-HALF_COMPUTE = "16bit_compute"
-HALF_WEIGHTS = "16bit_weights"
-QUANTIZED = "quantized"
-EXPANDABLE_SEGMENTS = "expandable_segments"
-REDUCED_LOGITS = "reduced_logits"
+__all__ = ["OomFacts", "advise", "expandable_segments_setting"]
 
-BatchVerdict = Literal["can help", "cannot help", "is unlikely to help", "is not needed"]
-
-
-class Remedy(NamedTuple):
-    """One change, as a clause that starts with its verb."""
-
-    text: str
-    measure: str | None = None  # it is not offered to a run that has this
-    needs: str | None = None  # nor to one that lacks this
-
-
-@dataclass(frozen=True, kw_only=True)
-class OomFacts:
-    """What is known of a failure. A log fills in little of it, and a recording most."""
-
-    cause: str
-    phase: str | None = None
-    figures: OomSizes = field(default_factory=OomSizes)
-    measures: frozenset[str] = frozenset()
-    is_rocm: bool = False
-    library: str | None = None  # who asked, if not PyTorch's allocator
-    trains_on_host: bool = False
-    uses_trainer: bool = False
-    batch_size: int | None = None
-    eval_batch_setting: int | None = None  # Trainer's
-    state_bytes: int = 0  # weights, gradients and optimizer state, once they all exist
-    keeps_outputs: bool = False  # of earlier evaluation batches, enough to be the cause
-    kept_bytes: int | None = None
-    gradients_on: bool = False  # in an evaluation
-    builds_attention_scores: bool = False
-
-    @property
-    def state_cannot_fit(self) -> bool:
-        figures = self.figures
-        rooms = [figures.limit]
-        if figures.reserved is not None and figures.free is not None:
-            rooms.append(figures.reserved + figures.free)  # without the context
-        return any(room and self.state_bytes > room for room in rooms)
-
-
-@dataclass(frozen=True)
-class Advice:
-    remedies: tuple[Remedy, ...]  # alternatives, the best first
-    smaller_batch: BatchVerdict | None = None
-    because: str | None = None  # why that verdict
-    first: str | None = None  # what to check before any of the remedies
-    otherwise: tuple[Remedy, ...] = ()  # if batch size 1 fails too
-    remark: str | None = None
-
-
-_SHARD = Remedy("shard the model (FSDP, ZeRO-3)", SHARDED_WEIGHTS)
-_MORE_GPUS = Remedy("use more GPUs", needs=SHARDED_OPTIMIZER)
-_LORA = Remedy("train fewer parameters (LoRA)", LORA)
-_QUANTIZE = Remedy("quantize the frozen weights (QLoRA)", QUANTIZED, needs=LORA)
-_8BIT = Remedy("use an 8-bit optimizer", OPTIMIZER_8BIT)
-_OFFLOAD = Remedy("offload the optimizer's state", OFFLOAD)
-_CHECKPOINT = Remedy("turn on activation checkpointing", CHECKPOINTING)
-_MORE_RAM = Remedy("give the job more RAM")
-_LESS_MODEL = (_MORE_GPUS, _SHARD, _LORA, _QUANTIZE)
-_LESS_STATE = (_MORE_GPUS, _8BIT, _OFFLOAD, _SHARD, _LORA, _QUANTIZE)
-_LESS_ACTIVATION = (
-    Remedy("lower the batch size (gradient accumulation keeps the effective one)"),
-    Remedy("shorten the inputs"),
-    _CHECKPOINT,
-)
-
-_ON_A_FULL_DEVICE: dict[str | None, tuple[Remedy, ...]] = {
-    "setup": (
-        Remedy("load the weights in 16 bits", HALF_WEIGHTS),
-        Remedy("quantize the weights", QUANTIZED),
-        Remedy('load checkpoints with map_location="cpu"'),
-        _MORE_GPUS,
-        _SHARD,
-    ),
-    "forward": _LESS_ACTIVATION,
-    "backward": _LESS_ACTIVATION,
-    "optimizer_init": _LESS_STATE,
-    "optimizer_step": (
-        Remedy(
-            "pass fused=True (or foreach=False) to the optimizer to avoid the update's temporary "
-            "copies",
-            FUSED_OPTIMIZER,
-        ),
-        *_LESS_STATE,
-    ),
-    "save": (
-        Remedy("save sharded checkpoints"),
-        Remedy("gather the full state dict on the CPU of rank 0 only"),
-    ),
-    "log": (
-        Remedy("log Python numbers (.item()) instead of tensors"),
-        Remedy("compute metrics under torch.no_grad()"),
-    ),
-}
-_ON_A_FULL_HOST: dict[str | None, tuple[Remedy, ...]] = {
-    "setup": (
-        Remedy("load the model in 16 bits", HALF_WEIGHTS),
-        Remedy(
-            "load it on one rank only or straight into shards (FSDP's cpu_ram_efficient_loading, "
-            "ZeRO-3's zero.Init)"
-        ),
-    ),
-    "optimizer_init": (
-        Remedy("use ZeRO-3 or FSDP in 16 bits without offload", SHARDED_WEIGHTS),
-        Remedy("turn offload off", needs=OFFLOAD),
-        Remedy("run fewer ranks on each node"),
-        _LORA,
-    ),
-    "eval": (
-        Remedy("lower the evaluation batch size"),
-        Remedy(
-            "reduce predictions before they pile up in host RAM (preprocess_logits_for_metrics in "
-            "Trainer)",
-            REDUCED_LOGITS,
-        ),
-    ),
-    "save": (Remedy("save sharded checkpoints instead of gathering the whole model in host RAM"),),
-}
-_ON_ANY_FULL_HOST = (
-    Remedy("use smaller batches or fewer DataLoader workers"),
-    Remedy("look for data that piles up in host RAM"),
-)
-_WHAT_FILLS_THE_HOST = {
-    "setup": "Each rank loads its own copy of the model into host RAM.",
-    "optimizer_init": "Each rank builds fp32 copies of the parameters in host RAM, and offload "
-    "keeps the optimizer's state there.",
-}
-_WHY_NO_BATCH_HELPS: dict[str | None, str] = {
-    "setup": "no batch has run yet",
-    "optimizer_init": "optimizer state depends only on the trainable parameters",
-    "optimizer_step": "activations are freed before the update",
-    "save": "no batch is in memory while saving",
+MOST_REMEDIES = 5
+_MEASURES = frozenset(get_args(Measure))
+# An amount that is this low cannot be lowered.
+_LOWEST: dict[Option, int] = {
+    "batch": 1,
+    "eval_batch": 1,
+    "log_prob_batch": 1,
+    "critic_batch": 1,
+    "engine_sequences": 1,
+    "map_workers": 1,
+    "workers": 0,
 }
 _LAST_RESORT = Remedy("use a device with more memory")
+_FIND_NEIGHBOUR = Remedy(
+    "find the other process with nvidia-smi (or your vendor's tool) and stop it"
+)
+_OWN_DEVICE = Remedy(
+    "call `torch.cuda.set_device(local_rank)` before any other GPU call, since the ranks share one"
+    " GPU now"
+)
+_SPILL = (
+    "More is allocated than the card has: under Windows and WSL the driver spills into shared "
+    "system RAM, which is slow and has now run out too."
+)
 
 
 def advise(facts: OomFacts) -> Advice:
-    """Nothing is advised that the run is known to do already."""
-    advice = _by_cause(facts)
+    """Nothing is advised that the job is known to do already."""
+    advice, job = _by_cause(facts), facts.job
+    remedies = _left(advice.remedies, job)[:MOST_REMEDIES] or [_LAST_RESORT]
+    otherwise = [r for r in _left(advice.otherwise, job) if r not in remedies]
     return replace(
         advice,
-        remedies=_not_taken(advice.remedies, facts) or (_LAST_RESORT,),
-        otherwise=_not_taken(advice.otherwise, facts),
+        remedies=tuple(_spelled(remedy, job) for remedy in remedies),
+        otherwise=tuple(_spelled(remedy, job) for remedy in otherwise),
+        evidence=_evidence(advice, remedies[0], facts),
     )
 
 
@@ -176,128 +64,174 @@ def expandable_segments_setting(backend: str = "cuda", is_rocm: bool = False) ->
     return f"PYTORCH_{prefix}ALLOC_CONF=expandable_segments:True"
 
 
-def _not_taken(remedies: tuple[Remedy, ...], facts: OomFacts) -> tuple[Remedy, ...]:
-    taken = {*facts.measures}
-    if SHARDED_WEIGHTS in taken:
-        taken.add(SHARDED_OPTIMIZER)
-    return tuple(r for r in remedies if r.measure not in taken and r.needs in (None, *taken))
+def _left(remedies: tuple[Remedy, ...], job: Job) -> list[Remedy]:
+    def is_open(remedy: Remedy) -> bool:
+        option = remedy.option
+        if remedy.needs and not job.has(remedy.needs):
+            return False
+        if option is None:
+            return True
+        if remedy.if_spelled and not job.spelling(option):
+            return False
+        if option in _MEASURES:
+            return not job.has(option)
+        return option not in job.settings or job.settings[option].value > _LOWEST.get(option, -1)
+
+    return [remedy for remedy in dict.fromkeys(remedies) if is_open(remedy)]
+
+
+def _spelled(remedy: Remedy, job: Job) -> Remedy:
+    """With the setting as its user would type it: at `{}` in the text, or else at the end."""
+    option, parts = remedy.option, []
+    if option is not None:
+        setting = None if option in _MEASURES else job.settings.get(option)
+        if name := (setting and setting.key) or job.spelling(option):
+            parts.append(f"`{name}`")
+        if setting:
+            parts.append(f"now {setting.value:.10g}")
+    before, _, after = remedy.text.partition("{}")
+    how = f" ({', '.join(parts)})" if parts else ""
+    return remedy._replace(text=f"{before}{how}{after}")
+
+
+def _evidence(advice: Advice, choice: Remedy, facts: OomFacts) -> tuple[str, ...]:
+    """What shows the job and the tensor, and the settings that ruled out or shaped a choice."""
+    job = facts.job
+    ahead = advice.remedies
+    ahead = ahead[: ahead.index(choice) + 1] if choice in ahead else ahead
+    options = [option for remedy in ahead for option in (remedy.option, remedy.needs) if option]
+    if advice.because == "it is already 1" or facts.phase == "eval":
+        options.insert(0, "eval_batch" if facts.phase == "eval" else "batch")
+    stages = [quote for name, quote in job.signs.items() if name.startswith("engine_")]
+    quotes = (
+        *advice.evidence,
+        job.signs.get(facts.allocation or ""),
+        *(stages[:1] or [job.quote]),
+        *(job.settings[option].quote for option in options if option in job.settings),
+    )
+    return tuple(dict.fromkeys(filter(None, quotes)))
 
 
 def _by_cause(facts: OomFacts) -> Advice:
+    job = facts.job
+    if facts.is_absurd:
+        return _for_garbage(facts)
+    if facts.cause == "host_oom" and not facts.trains_on_host:
+        return for_host(facts)
+    if job.kind == "serving":
+        return for_serving(facts)
+    advice = _for_a_full_device(facts)
+    if job.kind == "rl":
+        # Expandable segments are no cure here: an engine that sleeps refuses to start with them.
+        return for_rollouts(facts, advice)
     if facts.cause in ("fragmentation", "other_process"):
-        advice = _for_fragmentation(facts) if facts.cause == "fragmentation" else _FOR_A_NEIGHBOUR
+        if facts.cause == "fragmentation":
+            advice = _for_fragmentation(facts, advice)
+        else:
+            advice = _for_a_neighbour(facts)
         fit = "these tensors fit on the device"
         return replace(advice, smaller_batch="is not needed", because=fit)
-    if facts.cause == "host_oom" and not facts.trains_on_host:
-        remedies = (*_ON_A_FULL_HOST.get(facts.phase, _ON_ANY_FULL_HOST), _MORE_RAM)
-        because = _WHY_NO_BATCH_HELPS.get(facts.phase)
-        first = _WHAT_FILLS_THE_HOST.get(facts.phase or "")
-        return Advice(remedies, "cannot help" if because else None, because, first)
-    advice = _for_a_full_device(facts)
-    if facts.builds_attention_scores:
-        advice = replace(advice, remark=_ATTENTION_REMARK)
     if facts.cause == "unknown":
-        first = "Check that no other process uses the device. Otherwise it is full."
-        return replace(advice, first=first)
-    if facts.cause == "capacity" and is_capped(facts.figures) and facts.phase != "eval":
-        return replace(advice, first="Raise the cap of set_per_process_memory_fraction if you can.")
-    return advice
-
-
-_ATTENTION_REMARK = (
-    "Attention scores grow with the square of the length: use scaled_dot_product_attention "
-    '(attn_implementation="sdpa") or flash attention, which never store them.'
-)
-_FOR_A_NEIGHBOUR = Advice(
-    (
-        Remedy("find the other process with nvidia-smi (or your vendor's tool) and stop it"),
-        Remedy("choose a free device"),
-    ),
-    remark="If it is a rank of this job, set each rank's device before any other GPU call, and "
-    'load checkpoints with map_location="cpu".',
-)
-
-
-def _for_fragmentation(facts: OomFacts) -> Advice:
-    if facts.library:
-        text = f"call torch.cuda.empty_cache() first: {facts.library} cannot use PyTorch's cache"
-        return Advice((Remedy(text),))
-    setting = expandable_segments_setting(facts.figures.backend, facts.is_rocm)
-    return Advice(
-        (
-            Remedy(f"set {setting} before the program starts", EXPANDABLE_SEGMENTS),
-            Remedy("pad batches to a few fixed shapes"),
-        )
-    )
+        return _without_figures(facts, advice)
+    if is_spilled(facts.figures):
+        return replace(advice, first=_SPILL)
+    return _under_a_cap(facts, advice)
 
 
 def _for_a_full_device(facts: OomFacts) -> Advice:
-    phase, size, limit = facts.phase, facts.batch_size, facts.figures.limit
-    if phase in _WHY_NO_BATCH_HELPS:
-        return Advice(_ON_A_FULL_DEVICE[phase], "cannot help", _WHY_NO_BATCH_HELPS[phase])
+    job, phase, size, limit = facts.job, facts.phase, facts.batch_size, facts.figures.limit
+    if job.kind == "images":
+        return for_images(facts)
+    if phase == "setup" or facts.allocation == "restored_checkpoint":
+        return for_loading(facts)
+    if phase == "save":
+        return for_saving(facts)
     if phase == "log":
-        return Advice(_ON_A_FULL_DEVICE[phase])
-    if facts.keeps_outputs and not facts.gradients_on:
-        return _for_kept_outputs(facts)
-    if phase not in ("forward", "backward", "eval"):
-        return Advice((Remedy("lower the batch size"),), otherwise=_LESS_MODEL)
-    if size and limit and (facts.figures.requested or 0) > size * limit:
         return Advice(
-            (Remedy("shorten the inputs"), Remedy("compute that tensor in chunks")),
+            (
+                Remedy("log Python numbers (.item()) instead of tensors"),
+                Remedy("compute metrics under torch.no_grad()"),
+            )
+        )
+    in_pass = phase in ("forward", "backward", "eval") and not facts.keeps_outputs
+    if in_pass and size and limit and (facts.figures.requested or 0) > size * limit:
+        chunks = Remedy("compute that tensor in chunks")
+        return Advice(
+            (*for_attention(facts), Remedy("shorten the inputs"), chunks),
             "is unlikely to help",
             "one example's share of the request would not fit",
             first="Check the sizes on the failing line: a wrong one, or a broadcast such as "
             "[n, 1] against [n], makes such a tensor. They may also be right.",
         )
-    if phase == "eval":
-        return _for_evaluation(facts)
-    if facts.state_cannot_fit:
-        state = format_size(facts.state_bytes)
-        because = f"weights, gradients and optimizer state alone need {state}"
-        return Advice(_LESS_STATE, "cannot help", because)
-    if size == 1:
-        lighter = _CHECKPOINT, _LESS_ACTIVATION[1], Remedy("compute in 16 bits", HALF_COMPUTE)
-        more_room = _LESS_STATE if CHECKPOINTING in facts.measures else ()
-        return Advice((*lighter, *more_room), "cannot help", "it is already 1")
-    return Advice(_LESS_ACTIVATION, "can help", otherwise=_LESS_MODEL * (phase == "backward"))
+    if phase == "eval" or job.shows("generation"):
+        return for_evaluation(facts)
+    if job.trains or phase in ("backward", "optimizer_init", "optimizer_step"):
+        return for_training(facts)
+    return for_unknown_job(facts)
 
 
-def _for_kept_outputs(facts: OomFacts) -> Advice:
-    amount = f"{format_size(facts.kept_bytes)} of " if facts.kept_bytes else ""
-    because = f"{amount}earlier batches' outputs {'is' if amount else 'are'} being kept"
-    if not facts.uses_trainer:
-        remedy = Remedy("reduce each batch's output to what the metric needs before keeping it")
-        return Advice((remedy,), "cannot help", because)
-    remedies = (
-        Remedy(
-            "pass `preprocess_logits_for_metrics` to Trainer to keep less of each batch, such as "
-            "the logits' argmax",
-            REDUCED_LOGITS,
-        ),
-        Remedy("make `preprocess_logits_for_metrics` return less", needs=REDUCED_LOGITS),
-        Remedy("use `batch_eval_metrics=True`"),
-        Remedy("set `eval_accumulation_steps` to move the outputs to host RAM"),
+def _for_garbage(facts: OomFacts) -> Advice:
+    in_step = Remedy(
+        "make all ranks call the same collectives in the same order: look for a save, a log or an "
+        "evaluation that only some ranks run, and for ranks with fewer batches"
     )
-    return Advice(remedies, "cannot help", because)
+    if facts.job.allocation == "received_object":
+        debug = Remedy("set `TORCH_DISTRIBUTED_DEBUG=DETAIL` to have the mismatch named")
+        first = "The ranks are out of step, so this one read another collective's data as a size."
+        return Advice((in_step, debug), first=first)
+    check = Remedy("check the sizes on the failing line for one that is negative or uninitialised")
+    remark = "If a size comes from a collective, the ranks are probably out of step."
+    return Advice((check,), remark=remark)
 
 
-def _for_evaluation(facts: OomFacts) -> Advice:
-    size, setting = facts.batch_size, facts.eval_batch_setting
-    if facts.gradients_on:
-        text = "evaluate under `torch.no_grad()`: gradients are on, so every activation is kept"
-        return Advice((Remedy(text),), "is not needed")
-    if size == 1:
-        remedy = Remedy("truncate or split the evaluation inputs")
-        return Advice((remedy,), "cannot help", "it is already 1")
-    if setting is not None:
-        text = f"lower `per_device_eval_batch_size` (it is {setting})"
-        remark = "`per_device_train_batch_size` has no effect here."
-    elif size is not None:
-        text, remark = f"evaluate in smaller batches than {size:,}", None
+def _for_a_neighbour(facts: OomFacts) -> Advice:
+    others = (_FIND_NEIGHBOUR, Remedy("choose a free device"))
+    if facts.allocation == "restored_checkpoint":
+        return Advice((ON_THE_CPU, *others))
+    if facts.is_on_wrong_device:
+        return Advice((_OWN_DEVICE, ON_THE_CPU, _FIND_NEIGHBOUR))
+    remark = (
+        "If it is a rank of this job, set each rank's device before any other GPU call, and "
+        'load checkpoints with map_location="cpu".'
+    )
+    return Advice(others, remark=None if facts.job.kind == "images" else remark)
+
+
+def _for_fragmentation(facts: OomFacts, if_full: Advice) -> Advice:
+    if facts.library:
+        text = f"call torch.cuda.empty_cache() first: {facts.library} cannot use PyTorch's cache"
+        return Advice((Remedy(text),))
+    setting = expandable_segments_setting(facts.figures.backend, facts.is_rocm)
+    remedies = [Remedy(f"set {setting} before the program starts", "expandable_segments")]
+    if facts.job.kind in ("training", "evaluation", None):
+        remedies.append(Remedy("pad batches to a few fixed shapes"))
+    if facts.job.kind is not None:
+        remedies += _left(if_full.remedies, facts.job)[:2]
+    return Advice(tuple(remedies))
+
+
+def _without_figures(facts: OomFacts, if_full: Advice) -> Advice:
+    check = Remedy("check with nvidia-smi that no other process uses the device")
+    remedies = _left(if_full.remedies, facts.job)
+    # The driver and its libraries ask for little, so they fail on a card that is taken already.
+    if facts.library and facts.allocation is None and facts.phase in ("setup", None):
+        remedies = [*(_OWN_DEVICE,) * facts.is_on_wrong_device, check, *remedies]
     else:
-        text = "lower the evaluation batch size (per_device_eval_batch_size in Trainer)"
-        remark = (
-            "The training batch size has no effect here. Evaluate under torch.no_grad(), and keep "
-            "no logits on the GPU."
-        )
-    return Advice((Remedy(text),), "can help", "if it is the evaluation batch", remark=remark)
+        remedies = [*remedies[: MOST_REMEDIES - 1], check]
+    undecided = "whether this process or another fills the device"
+    return replace(if_full, remedies=tuple(remedies), undecided=undecided)
+
+
+def _under_a_cap(facts: OomFacts, if_full: Advice) -> Advice:
+    figures = facts.figures
+    # An evaluation batch that was measured is the more exact thing to change.
+    if not is_capped(figures) or (facts.phase == "eval" and facts.batch_size):
+        return if_full
+    if figures.free is not None and figures.free < (figures.requested or 0):
+        return if_full
+    cap = Remedy(
+        f"raise the cap of `set_per_process_memory_fraction`, which allows this process only "
+        f"{format_size(figures.allowed)} of the {format_size(figures.capacity)}"
+    )
+    remedies = (cap, *_left(if_full.remedies, facts.job))
+    return replace(if_full, remedies=remedies, undecided=None)

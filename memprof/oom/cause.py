@@ -49,9 +49,20 @@ def reason(cause: str, figures: OomSizes) -> str:
     if figures.requested is not None and figures.free is not None and not _lacks_room(figures):
         return (
             f"{format_size(figures.free)} was free, which covers the request: the driver refused "
-            "it, or another process held that memory a moment earlier."
+            "it, the process has a cap, or another process held that memory a moment earlier."
         )
     return "There are too few figures to tell a full device from fragmentation or another process."
+
+
+def is_spilled(figures: OomSizes) -> bool:
+    """Whether PyTorch counts more than the device has."""
+    held = figures.reserved or figures.allocated or 0
+    return figures.backend == "cuda" and held > (figures.capacity or held)
+
+
+def is_garbage(figures: OomSizes, is_received: bool) -> bool:
+    """`is_received`: the size came from another rank, for a pickled object, which is never huge."""
+    return is_received and (figures.requested or 0) > (figures.capacity or 64 * GIB)
 
 
 def _stranded(figures: OomSizes) -> int:
@@ -92,6 +103,12 @@ def _capacity_reason(figures: OomSizes) -> str:
     room = f"the {format_size(limit)} " + ("allowed" if figures.allowed else "on the device")
     if requested > limit or figures.allocated is None:
         return f"This one tensor is larger than {room}."
+    if is_spilled(figures):
+        return (
+            f"PyTorch counts {format_size(figures.reserved or figures.allocated)}, more than "
+            f"{room}. The rest is in shared system RAM (Windows, WSL), or belongs to an engine "
+            "that is asleep."
+        )
     text = f"Live tensors hold {format_size(figures.allocated)} of {room}"
     outside = (figures.process or 0) - (figures.reserved or figures.allocated)
     if outside > max(LARGEST_CONTEXT, 0.1 * limit):

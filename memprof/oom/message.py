@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from memprof.common.units import GIB, KIB, MIB, TIB
+from memprof.oom.refusals import Refusal, find_refusal
 
 LONGEST_MESSAGE = 8000
 
@@ -40,7 +41,13 @@ class Message:
     library: str | None = None  # who failed, if not PyTorch's allocator: cuBLAS, NCCL...
     rocm: bool = False
     rounding: int = 0  # how far the printed request may be from the true one
-    other_pids: tuple[int, ...] = ()
+    other_processes: tuple[tuple[int, int], ...] = ()  # (pid, size), the largest first
+    refusal: Refusal | None = None  # a tool gave up before any allocation failed
+    is_absurd: bool = False  # more was requested than PyTorch will even print
+
+    @property
+    def other_pids(self) -> tuple[int, ...]:
+        return tuple(pid for pid, _ in self.other_processes)
 
 
 # Patterns apply to lower-case text without white space: terminals wrap lines inside words.
@@ -56,6 +63,7 @@ _FORMS = [
         (r"xpuoutofmemory|cannotallocatememoryblockwithsizelarger", "xpu", None),
         (r"npuoutofmemory", "npu", None),
         (r"(?:cuda|hip)outofmemory|outofmemoryerror:allocationondevice", "cuda", None),
+        (r"exceptionduringprocessing!!!allocationondevice", "cuda", None),
         (r"allocationondevice\d*wouldexceedallowedmemory", "cuda", None),
         (r"(?:cu|hip|roc)blas_status_alloc_failed", "cuda", "cuBLAS"),
         (r"cudnn_status_(?:alloc_failed|internal_error_device_allocation)", "cuda", "cuDNN"),
@@ -66,6 +74,7 @@ _FORMS = [
         (r"tritonerror\[(?:cuda|hip)\]:(?:code:2,messsage:)?outofmemory", "cuda", "Triton"),
         (r"(?:cuda|hip)(?:runtime|driver)?error(?:\(2\))?:outofmemory", "cuda", "the driver"),
         (r"cuda_error_out_of_memory|cudaerrormemoryallocation", "cuda", "the driver"),
+        (r"curesulterror:?2\(outofmemory", "cuda", "the driver"),
         (r"hiperroroutofmemory", "cuda", "the driver"),
         (r"outofmemoryallocating[\d,]+bytes\(allocatedsofar", "cuda", "CuPy"),
         (r"_error_out_of_device_memory", "xpu", "the driver"),
@@ -75,7 +84,7 @@ _FORMS = [
         (r"std::bad_alloc|torch:notenoughmemory", "cpu", "C++ code"),
         (r"unabletommap\d+bytes.{0,600}cannotallocatememory", "cpu", "the system"),
         (r"\[errno12\]|cannotallocatememory(?!instatictls)", "cpu", "the system"),
-        (r"pagingfileistoosmall", "cpu", "Windows"),
+        (r"pagingfileistoosmall|(?:win|os)error1455|errorcode:<1455>", "cpu", "Windows"),
         (r"triedtoallocate[\d.]{1,20}[kmg]ib[(.]gpu", "cuda", None),  # its start was cut off
         (r"outofmemory\.triedtoallocate|(?:torch|cuda)\.outofmemoryerror(?::|$)", "cuda", None),
     ]
@@ -115,6 +124,8 @@ def sizes_of(figures: OomSizes) -> dict[str, int]:
 def parse_message(text: str) -> Message | None:
     """Read the text of one error. None if it is not about running out of memory."""
     squashed = "".join(text[:LONGEST_MESSAGE].lower().split())
+    if refusal := find_refusal(squashed):
+        return Message(figures=OomSizes(capacity=refusal.total, free=refusal.free), refusal=refusal)
     for pattern, backend, library in _FORMS:
         if match := pattern.search(squashed):
             return _read(squashed[match.start() :], backend, library)
@@ -161,7 +172,8 @@ def _read(text: str, backend: str, library: str | None) -> Message:
         library=library,
         rocm=text.startswith(("hip", "roc")),
         rounding=rounding,
-        other_pids=tuple(pid for _, pid in sorted(others, reverse=True)),
+        other_processes=tuple((pid, size) for size, pid in sorted(others, reverse=True)),
+        is_absurd=request is None and "triedtoallocatemorethan1eb" in text,
     )
 
 

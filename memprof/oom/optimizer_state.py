@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from memprof.common.units import format_size
-from memprof.oom.advice import FUSED_OPTIMIZER, LORA, OPTIMIZER_8BIT
 from memprof.oom.limits import fit_verdict
 
 FP32 = 4
@@ -27,19 +26,19 @@ class TrainingState:
     @property
     def update_copy(self) -> int:
         """The default `foreach` update copies one moment."""
-        return 0 if FUSED_OPTIMIZER in self.measures else self.trainable
+        return 0 if "fused_optimizer" in self.measures else self.trainable
 
     def savings(self) -> list[str]:
         """Of each change that has not been made yet."""
         moments = _MOMENTS * self.trainable
         options = (
-            (FUSED_OPTIMIZER, "fused=True saves {} in the update", self.update_copy),
+            ("fused_optimizer", "fused=True saves {} in the update", self.update_copy),
             (
-                OPTIMIZER_8BIT,
+                "8bit_optimizer",
                 "an 8-bit optimizer saves at least {}",
                 moments - moments // self.weight_width,
             ),
-            (LORA, "LoRA saves nearly {}", self.trainable + moments),
+            ("lora", "LoRA saves nearly {}", self.trainable + moments),
         )
         return [
             text.format(format_size(size))

@@ -337,6 +337,17 @@ class Forecast(Event):
 
 
 @dataclass
+class EngineShare:
+    """What a rollout engine holds of a device, when it is awake."""
+
+    name: str
+    bytes: int
+    cache: int | None = None  # the part that is key-value cache
+    fraction: float | None = None  # of the device, as it was told
+    is_apart: bool = False  # it runs in other processes
+
+
+@dataclass
 class Failure(Event):
     """An allocation that was refused. The run failed of its last one if it ends as "oom"."""
 
@@ -359,8 +370,10 @@ class Failure(Event):
     piled: int = 0  # as in Evaluation
     gradients_on: bool = False
     snapshot: str | None = None  # a file beside the recording
-    measures: list[str] = field(default_factory=list)  # as named in memprof.oom.advice
+    measures: list[str] = field(default_factory=list)  # as in memprof.oom.context.options
     shards: int | None = None  # the ranks over which weights, gradients and state are all divided
+    signs: dict[str, str] = field(default_factory=dict)  # as in memprof.oom.context.signs
+    engine: EngineShare | None = None
 
 
 @dataclass

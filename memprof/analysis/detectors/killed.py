@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from memprof.analysis import endings
 from memprof.analysis.detectors.oom import during, failing_step, growth_behind
-from memprof.analysis.detectors.oom_facts import measures_of
+from memprof.analysis.detectors.oom_facts import job_of
 from memprof.analysis.detectors.plan_command import plan_rows
 from memprof.analysis.finding import Finding
 from memprof.common.units import GIB, MIB, format_size, name_ranks
@@ -52,8 +52,8 @@ def find_host_kill(
         details.append(("device", f"{allocated} allocated, {reserved} reserved, when last read"))
     trains_on_cpu = any(series.device.name == "cpu" for series in recording.devices)
     is_training = trains_on_cpu and phase in ("forward", "backward", "optimizer_step")
-    measures = measures_of(recording.settings)
-    facts = OomFacts(cause="host_oom", phase=phase, measures=measures, trains_on_host=is_training)
+    job = job_of(recording, phase)
+    facts = OomFacts(cause="host_oom", phase=phase, job=job, trains_on_host=is_training)
     fix = fix_text(advise(facts), with_batch_verdict=True)
     growth = growth_behind(recording, "cpu", others, least=(used or rss) // 10 // len(neighbours))
     if growth is not None:

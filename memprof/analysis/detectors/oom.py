@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.analysis.detectors.excess import excess_at_failure
-from memprof.analysis.detectors.oom_facts import facts_of, state_rows
+from memprof.analysis.detectors.oom_facts import engine_rows, facts_of, state_rows
 from memprof.analysis.detectors.plan_command import plan_rows
 from memprof.analysis.finding import Finding
 from memprof.analysis.kinds import KINDS
@@ -17,7 +17,9 @@ from memprof.oom.cause import cause_of, reason
 from memprof.oom.message import OomSizes
 from memprof.oom.text import (
     cause_row,
+    evidence_for,
     fix_text,
+    job_rows,
     memory_text,
     on_request,
     ran_out,
@@ -126,11 +128,13 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         ("module", failure.module),
         ("request", failure.tensor and f"matches {failure.tensor}"),
         ("batch", _shapes_text(failure)),
-        cause_row(cause, _reason(cause, figures)),
+        cause_row(cause, evidence_for(facts) if facts.is_stated else _reason(cause, figures)),
         ("leak", growth and growth.text),
         ("memory", memory_text(figures)),
         ("filled by", failure.composition and _composition_text(failure.composition)),
         *excess_at_failure(recording, failure).details,
+        *engine_rows(failure, figures),
+        *job_rows(facts),
         *state_rows(failure, facts, recording),
     ]
     advice = advise(facts)
@@ -191,6 +195,8 @@ def _survived(failures: list[Failure], recording: Recording) -> Finding:
 def _cause(failure: Failure, recording: Recording) -> str:
     figures = figures_of(failure)
     facts = facts_of(failure, figures, cause_of(figures), recording)
+    if facts.is_stated:
+        return facts.cause
     if facts.cause == "fragmentation" and facts.state_cannot_fit:
         return "capacity"
     if figures.requested is not None or figures.backend == "cpu":

@@ -1,5 +1,6 @@
 """What an exception says about how a program failed. Nothing here keeps the exception."""
 
+import linecache
 import signal
 import sys
 import traceback
@@ -7,12 +8,14 @@ from collections.abc import Iterator
 from types import FrameType
 
 from memprof.common.own_files import is_own
+from memprof.oom.context.signs import Call, signs_in
 from memprof.oom.message import Message, parse_message
 from memprof.recording.redact import redact_text
 from memprof.sources.source import Stack
 
 LONGEST_TEXT = 1200
 _LONGEST_CHAIN = 16
+_DEEPEST = 400
 # These quote another process's traceback, and that process has its own recording.
 _FROM_A_CHILD = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 
@@ -49,11 +52,13 @@ def failed_allocation(error: BaseException) -> tuple[BaseException, Message] | N
 
 
 def _memory_message(error: BaseException) -> Message | None:
-    if not isinstance(error, (RuntimeError, MemoryError, OSError)):
+    if not isinstance(error, (RuntimeError, MemoryError, OSError, ValueError)):
         return None
     if type(error).__name__ in _FROM_A_CHILD:
         return None
     message = parse_message(text_of(error))
+    if isinstance(error, ValueError):  # as engines refuse to start; any other only quotes one
+        return message if message and message.refusal else None
     if message is None and isinstance(error, MemoryError):
         return parse_message("MemoryError")
     return message
@@ -80,6 +85,11 @@ def stack_of(error: BaseException) -> Stack:
     if frames and (caller := frames[0][0].f_back) is not None:
         frames[:0] = reversed(list(traceback.walk_stack(caller)))
     return tuple((f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames)
+
+
+def signs_of(error: BaseException) -> dict[str, str]:
+    stack = [frame for frame in stack_of(error)[-_DEEPEST:] if not is_own(frame[0])]
+    return signs_in([Call(f, name, linecache.getline(f, line).strip()) for f, line, name in stack])
 
 
 def finished_frames(error: BaseException) -> list[FrameType]:

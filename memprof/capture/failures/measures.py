@@ -9,7 +9,7 @@ import torch
 from memprof.capture.core import tensors
 from memprof.capture.core.attributes import class_name, instance_dict
 from memprof.capture.core.models import optimized_by, parameters_of
-from memprof.oom import advice
+from memprof.oom.context.options import Measure
 from memprof.sources import torch_private
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -32,18 +32,20 @@ def measures_in(
         computes_in_half = any(
             _dtype_of(t) in _HALVES for t in filter(tensors.is_tensor, in_flight)
         )
-    is_taken = {
-        advice.SHARDED_WEIGHTS: shard_count(models, optimizers),
-        advice.SHARDED_OPTIMIZER: "ZeroRedundancy" in optimizer_kinds,
-        advice.OFFLOAD: places == {"cpu"} and device != "cpu",
-        advice.LORA: any("lora" in name.lower() for name in kinds | homes),
-        advice.OPTIMIZER_8BIT: "8bit" in optimizer_kinds or any(map(_has_8_bits, optimizers)),
-        advice.CHECKPOINTING: "CheckpointWrapper" in kinds
+    is_taken: dict[Measure, object] = {
+        "sharded_weights": shard_count(models, optimizers),
+        "sharded_optimizer": "ZeroRedundancy" in optimizer_kinds,
+        "offload": places == {"cpu"} and device != "cpu",
+        "lora": any("lora" in name.lower() for name in kinds | homes),
+        "8bit_optimizer": "8bit" in optimizer_kinds or any(map(_has_8_bits, optimizers)),
+        "checkpointing": "CheckpointWrapper" in kinds
         or any(map(checkpoints, modules))
         or any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames),
-        advice.HALF_COMPUTE: has_half_weights or computes_in_half,
-        advice.HALF_WEIGHTS: has_half_weights,
-        advice.QUANTIZED: not kinds.isdisjoint(("Linear4bit", "Linear8bitLt")),
+        "16bit_compute": has_half_weights or computes_in_half,
+        "16bit_weights": has_half_weights,
+        "quantized": not kinds.isdisjoint(("Linear4bit", "Linear8bitLt")),
+        "flash_attention": any(_attention_of(module).startswith("flash") for module in modules),
+        "efficient_attention": any(_attention_of(module) == "sdpa" for module in modules),
     }
     return [measure for measure, taken in is_taken.items() if taken]
 
@@ -69,6 +71,12 @@ def shard_count(models: list[Any], optimizers: list[Any]) -> int | None:
         pairs = [(p, local) for p in weights if (local := tensors.local_part(p)) is not p]
         whole, local = (sum(tensors.own_bytes(pair[at]) for pair in pairs) for at in (0, 1))
     return round(whole / local) if local and whole > 1.5 * local else None
+
+
+def _attention_of(module: Any) -> str:
+    """What a transformers model was told to use."""
+    name = instance_dict(instance_dict(module).get("config")).get("_attn_implementation_internal")
+    return name if type(name) is str else ""
 
 
 def _is_mostly_half(weights: Iterable[Any]) -> bool:

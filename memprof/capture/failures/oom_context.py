@@ -15,6 +15,7 @@ from memprof.capture.core.model_state import count_state
 from memprof.capture.core.monitor import Monitor
 from memprof.capture.core.stacks import without_own_frames
 from memprof.capture.failures import exceptions, oom_frames
+from memprof.capture.failures.engine import engine_share
 from memprof.capture.failures.measures import measures_in, shard_count
 from memprof.capture.recorder import Recorder
 from memprof.oom.message import Message, OomSizes, sizes_of
@@ -35,6 +36,8 @@ class OomContext:
     def complete(self, failure: Failure, error: BaseException, message: Message) -> None:
         self._boundary.run(self._describe_device, failure, error, message)
         self._boundary.run(self._describe_place, failure, error, message)
+        if failure.device_name not in (None, "cpu"):
+            failure.engine = self._boundary.run(engine_share, failure.device_name, message)
 
     def save_snapshot(self, failure: Failure, stack: Stack, path: Path) -> bool:
         return self._boundary.run(self._save_snapshot, failure, stack, path) or False

@@ -105,6 +105,7 @@ class OomRecorder:
             device_name=message.device,
             library=message.library,
             sites=calling_sites(exceptions.stack_of(error)),
+            signs=exceptions.signs_of(error),
         )
         self._latest, self._latest_print = failure, exceptions.fingerprint(error)
         self._latest_rows, self._is_uncaught = self._event_log.rows, False

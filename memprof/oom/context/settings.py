@@ -1,0 +1,124 @@
+"""Reads a job's settings, and which tools it uses, from its command line or its output."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from memprof.oom.context import spellings
+from memprof.oom.context.options import Amount, Option, Setting
+from memprof.oom.context.spellings import Switch
+from memprof.oom.context.tools import TOOLS
+
+_SEPARATOR = r"""["']?(?: ?= ?|: *| \.{2,80} )"""
+_VALUE = r"""\[?(?:<?\w+\.(?=[A-Z]))?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'|[^\s,'"(){}\[\]]{1,200})"""
+_TOKEN = re.compile(
+    rf"""(?<![\w.`\[-])(?P<flag>--[a-zA-Z][\w.-]{{0,100}}|-tp\b)
+         (?:(?:=|["'],\ (?!["']-)|\ +(?!-))(?P<argument>(?-x:{_VALUE})))?
+       | (?<![\w.`-])(?P<key>[a-zA-Z_][\w.]{{0,100}})(?-x:{_SEPARATOR})
+         (?:(?P<opens>\{{)|(?P<value>(?-x:{_VALUE})))
+       | (?P<brace>[{{}}])""",
+    re.VERBOSE,
+)
+# Errors, warnings and help pages name settings that are not in force.
+_SUGGESTS = re.compile(
+    r"^\s*#(?!sbatch)|^usage:|\b(?:try|consider|please|you (?:can|may|should|need)|recommend\w*)\b"
+    r"|\bpossible solutions|^\d\. (?:set|disable) "
+)
+_NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,20})?")
+_OTHER_MODELS = re.compile(spellings.OTHER_MODELS)
+_PHRASES = [(option, re.compile(pattern)) for option, pattern in spellings.PHRASES]
+_TOOLS = [(tool.name, re.compile(tool.output)) for tool in TOOLS]
+_DIGITS = str.maketrans("", "", "0123456789")
+_MOST_ALIKE = 20
+_DEEPEST = 8
+
+
+@dataclass
+class JobSettings:
+    values: dict[Option, Setting] = field(default_factory=dict)
+    tools: dict[str, str] = field(default_factory=dict)  # each with the line that shows it
+
+
+def read_settings(lines: Iterable[str]) -> JobSettings:
+    """The last value of a setting counts."""
+    found = JobSettings()
+    hints: dict[Option, Setting] = {}
+    enclosing: list[str] = []
+    for line in _without_floods(lines):
+        lower = line.lower()
+        for name, pattern in _TOOLS:
+            if name not in found.tools and (match := pattern.search(lower)):
+                found.tools[name] = _around(line, match)
+        for option, pattern in _PHRASES:
+            if match := pattern.search(lower):
+                digits = match[match.lastindex].replace(",", "") if match.lastindex else "1"
+                found.values[option] = Setting(float(digits or 0), _around(line, match))
+        if _SUGGESTS.search(lower):
+            continue
+        if not line.startswith((" ", "\t", '"', "'", "}")):
+            enclosing.clear()
+        for key, typed, value, quote in _pairs(line, enclosing):
+            for option, number, is_hint in _meanings(key, value):
+                (hints if is_hint else found.values)[option] = Setting(number, quote, typed)
+    found.values = {**hints, **found.values}
+    if (stage := found.values.get("zero_stage")) and stage.value:
+        found.values["sharded_optimizer"] = Setting(1, stage.quote)
+        found.values["sharded_weights"] = Setting(stage.value == 3, stage.quote)
+    return found
+
+
+def _without_floods(lines: Iterable[str]) -> Iterator[str]:
+    """Most of a long log is a few kinds of progress line, which differ only in their numbers."""
+    counts: dict[str, int] = {}
+    for line in lines:
+        shape = line.translate(_DIGITS)
+        counts[shape] = counts.get(shape, 0) + 1
+        if counts[shape] <= _MOST_ALIKE or line.count("{") != line.count("}"):
+            yield line
+
+
+def _pairs(line: str, enclosing: list[str]) -> Iterator[tuple[str, str, str, str]]:
+    """(full key, key as typed, value, quote). `enclosing` follows dicts across lines."""
+    for match in _TOKEN.finditer(line):
+        if match["brace"] == "}":
+            del enclosing[-1:]
+        elif match["brace"] or match["opens"]:
+            enclosing.append((match["key"] or "").lower())
+            del enclosing[:-_DEEPEST]
+        else:
+            name = match["flag"] or match["key"]
+            value = (match["argument"] or match["value"] or "true").strip("\"'[<").lower()
+            key = ".".join([*filter(None, enclosing), name.lstrip("-").replace("-", "_").lower()])
+            # A printed configuration may name a setting otherwise than its user does.
+            typed = name if match["flag"] or "." in name else ""
+            quote = re.sub(r"""["'],? ?| \.{2,}(?= )""", " ", match[0]).replace(" :", ":")
+            yield key, typed, value, " ".join(quote.split())
+
+
+def _meanings(key: str, value: str) -> Iterator[tuple[Option, float, bool]]:
+    switches, amount = _rows_for(key)
+    for switch in switches:
+        if re.fullmatch(switch.on, value):
+            yield switch.measure, 1, switch.is_hint
+        elif switch.off and re.fullmatch(switch.off, value):
+            yield switch.measure, 0, switch.is_hint
+    if amount and _NUMBER.fullmatch(value):
+        yield amount, float(value), key.rpartition(".")[2] in spellings.VAGUE_KEYS
+
+
+@functools.lru_cache(maxsize=4096)
+def _rows_for(key: str) -> tuple[list[Switch], Amount | None]:
+    if _OTHER_MODELS.search(key):
+        return [], None
+
+    def matches(pattern: str) -> bool:
+        return re.search(rf"(?:^|\.)(?:{pattern})$", key) is not None
+
+    amounts = (amount for amount, pattern in spellings.AMOUNTS if matches(pattern))
+    return [switch for switch in spellings.SWITCHES if matches(switch.key)], next(amounts, None)
+
+
+def _around(line: str, match: re.Match[str]) -> str:
+    """A short line whole. Of a long one only the match, since the rest may be private."""
+    return line.strip() if len(line) <= 120 else line[match.start() : match.end()][-120:]

@@ -1,0 +1,151 @@
+"""How tools write their settings on command lines, in configuration files and in their output.
+
+Everything is matched in lower case. In a key, `-` has become `_`, and enclosing keys are joined to
+it by dots. A pattern must match the key's last parts whole.
+"""
+
+from typing import NamedTuple
+
+from memprof.oom.context.options import Amount, Measure, Option
+
+YES = r"true|yes|on|1"
+NO = r"false|no|off|0|none|null"
+_POSITIVE = r"[1-9]\d*"
+_HALF = r"(?:torch\.)?(?:b?float16|bf16|fp16|half)"
+
+
+class Switch(NamedTuple):
+    """A key whose value turns a measure on or off. A flag without a value reads as `true`."""
+
+    measure: Measure
+    key: str
+    on: str = YES
+    off: str | None = NO
+    is_hint: bool = False  # tools print it even when unused, so any other switch overrules it
+
+
+SWITCHES = [
+    Switch("checkpointing", r"(?:enable_|use_)?(?:gradient|activation)_checkpointing",
+           rf"{YES}|unsloth|offload\w*"),
+    Switch("checkpointing", r"fsdp_activation_checkpointing|checkpoint_activations", off=None),
+    Switch("checkpointing", r"grad_checkpoint(?:ing)?|use_unsloth_gc", off=None),
+    Switch("checkpointing", r"disable_gradient_checkpointing", NO, YES),
+    Switch("checkpointing", r"recompute_granularity", r"full", r"none|null|selective"),
+    Switch("activation_offload", r"activation_offloading|enable_activation_offload"),
+    Switch("lora", r"use_(?:peft|q?lora)|lora_enable|lora"),
+    Switch("lora", r"(?:finetuning|train|tuner|sft)_type|adapter", r"\w*lora\w*", r"full|freeze"),
+    Switch("lora", r"lora_(?:r|rank|dim)|lora\.rank", _POSITIVE, None, is_hint=True),
+    Switch("quantized", r"load_in_[48]bit|use_qlora|q_lora|quantized_4bit", off=None),
+    Switch("quantized", r"quantization_bit|quant_bits|bits", r"[2348]", None),
+    Switch("quantized", r"quantization", r"awq\w*|gptq\w*|fp8|bitsandbytes|compressed.*", None),
+    Switch("quantized", r"fp8_e\w+_unet", off=None),
+    Switch("sharded_weights", r"fsdp|(?:fsdp_)?sharding_strategy",
+           r".*(?:full|hybrid)_shard.*|true", r".*no_shard.*"),
+    Switch("sharded_weights", r"strategy|distributed_type", r"fsdp2?|\w*stage_3\w*", None),
+    Switch("sharded_weights", r"fsdp_version|fsdp_config\.version", r"[12]", None),
+    Switch("sharded_weights", r"use_(?:torch_fsdp2|megatron_fsdp)", off=None),
+    Switch("sharded_weights", r"deepspeed\w*|ds_config|config_file",
+           r".*(?:zero|stage|\bz|_z)[_-]?3.*|.*fsdp.*", None),
+    Switch("sharded_optimizer", r"deepspeed\w*|ds_config|config_file|strategy",
+           r".*(?:zero|stage|\bz|_z)[_-]?[12].*", None),
+    Switch("sharded_optimizer", r"fsdp|(?:fsdp_)?sharding_strategy", r".*shard_grad_op.*", None),
+    Switch("sharded_optimizer", r"use_distributed_optimizer"),
+    Switch("offload", r"deepspeed\w*|ds_config|config_file|strategy|fsdp",
+           r"(?!.*(?:no|wo|without)[_-]?offload).*offload.*", None),
+    Switch("offload", r"offload_optimizer(?:[._]device)?", r"cpu|nvme|true", r"none|null|false"),
+    Switch("offload", r"optimizer_(?:cpu_)?offload|adam_offload"),
+    Switch("offload", r"offload|(?:fsdp_)?offload_params|cpu_offload", off=None),
+    Switch("weight_offload", r"offload_param(?:[._]device)?", r"cpu|nvme", r"none|null"),
+    Switch("weight_offload", r"param_offload|offload_model"),
+    Switch("weight_offload", r"(?:fsdp_)?offload_params|lowvram|medvram(?:_sdxl)?", off=None),
+    Switch("weight_offload", r"cpu_offload_gb", _POSITIVE + r"(?:\.\d+)?", None),
+    Switch("sequential_offload", r"novram", off=None),
+    Switch("8bit_optimizer", r"optim|optimizer(?:_type)?", r"\w*8bit\w*|adafactor", None),
+    Switch("8bit_optimizer", r"use_8bit_adam|use_precision_aware_optimizer", off=None),
+    Switch("fused_optimizer", r"optim|optimizer", r"\w*fused\w*", None),
+    Switch("16bit_compute", r"(?:bf16|fp16|bfloat16)(?:[._]enabled)?|amp", off=None),
+    Switch("16bit_compute", r"(?:mixed_)?precision", r"(?:bf|fp)?16.*", None),
+    Switch("16bit_weights", r"(?:torch_|model_|params_|infer_)?dtype", _HALF, None),
+    Switch("16bit_weights", r"pure_bf16", off=None),
+    Switch("16bit_weights", r"precision", r"(?:bf)?16-true", None),
+    Switch("expandable_segments", r"pytorch_\w*alloc_conf", r".*expandable_segments:true.*", None),
+    Switch("fused_loss", r"(?:use|enable)_liger(?:_kernel|_loss)?|use_fused_kernels", off=None),
+    Switch("fused_loss", r"(?:liger_fused_linear|cut|chunked)_cross_entropy", off=None),
+    Switch("fused_loss", r"cross_entropy_loss_fusion", off=None),
+    Switch("flash_attention", r"_?attn_impl(?:ementation)?|attention_backend", r"flash.*", None),
+    Switch("flash_attention", r"(?:use_)?flash_att(?:n|ention)(?:_2)?", rf"{YES}|fa[23]", None),
+    Switch("efficient_attention", r"_?attn_impl(?:ementation)?|flash_attn", r"sdpa", r"eager"),
+    Switch("efficient_attention", r"(?:sdp|xformers)_attention|xformers|opt_sdp_attention"),
+    Switch("efficient_attention", r"enable_xformers_memory_efficient_attention"),
+    Switch("outputs_on_host", r"eval_accumulation_steps", _POSITIVE),
+    Switch("batch_metrics", r"batch_eval_metrics"),
+    Switch("sharded_save", r"(?:fsdp_)?state_dict_type", r".*sharded.*", r".*full.*"),
+    Switch("sharded_save", r"ckpt_format", r"torch_dist", r"torch"),
+    Switch("lean_loading", r"(?:fsdp_)?cpu_ram_efficient_loading|zero3_init_flag"),
+    Switch("device_map", r"device_map", r"auto|balanced\w*|sequential", None),
+    Switch("streaming", r"streaming"),
+    Switch("token_batches", r"use_dynamic_bsz"),
+    Switch("engine_sleep", r"(?:vllm_)?enable_sleep(?:_mode)?|free_cache_engine"),
+    Switch("engine_sleep", r"sleep_level", r"[12]"),
+    Switch("engine_sleep", r"enable_memory_saver|unsloth_vllm_standby", off=None),
+    Switch("engine_server", r"vllm_mode", r"server", r"colocate"),
+    Switch("eager", r"(?:vllm_)?enforce_eager|disable_cuda_graph"),
+    Switch("8bit_cache", r"kv_cache_dtype", r"fp8\w*", r"auto"),
+]  # fmt: skip
+
+# The first row that matches takes the key.
+AMOUNTS: list[tuple[Amount, str]] = [
+    ("log_prob_batch", r"log_prob_micro_batch_size_per_gpu"),
+    ("log_prob_token_budget", r"log_prob_max_token_len_per_gpu"),
+    ("critic_batch", r"critic\.ppo_micro_batch_size_per_gpu"),
+    ("eval_batch", r"(?:per_(?:device|gpu)_)?(?:eval|val|valid|test)_batch_size"),
+    ("batch", r"per_(?:device|gpu)_train_batch_size|\w*micro_(?:train_)?batch_size(?:_per_gpu)?"),
+    ("batch", r"(?<!data\.)train_batch_size|batch_size(?:_per_gpu)?"),
+    ("token_budget", r"(?:ppo_)?max_token_len_per_gpu"),
+    ("completion_length", r"max_(?:completion|response)_length|max_new_tokens"),
+    ("length", r"(?:max_)?seq(?:uence)?_len(?:gth)?|cutoff_len|(?:model_)?max_length|block_size"),
+    ("pixels", r"(?:image_)?max_pixels|resolution|im(?:age|g)_size|imgsz"),
+    ("map_workers", r"preprocessing_num_workers|dataset_num_proc|dataset_processes"),
+    ("workers", r"(?:dataloader_)?num_workers|workers"),
+    ("sequence_parallel", r"(?:ulysses_)?sequence_parallel_size|context_parallel_size"),
+    ("engine_parallel", r"(?:vllm_)?tensor_parallel_size|rollout\.tensor_model_parallel_size"),
+    ("engine_parallel", r"tp(?:_size)?"),
+    ("model_parallel", r"tensor_model_parallel_size"),
+    ("zero_stage", r"zero(?:_optimization)?[._]stage"),
+    ("world_size", r"world_size|nproc_per_node|num_processes|num_gpus|n_gpus_per_node"),
+    ("engine_share", r"(?:vllm_)?gpu_memory_utilization|vllm_gpu_util"),
+    ("engine_share", r"(?:sglang_)?mem_fraction_static"),
+    ("engine_length", r"(?:vllm_)?max_model_len(?:gth)?|vllm_maxlen|context_length"),
+    ("engine_sequences", r"(?:vllm_)?max_num_seqs|max_running_requests"),
+    ("engine_tokens", r"max_num_batched_tokens|chunked_prefill_size"),
+]
+# Names so common that they may mean something else. Any other name for the amount overrules them.
+VAGUE_KEYS = ("batch_size", "train_batch_size", "block_size", "max_length", "workers")
+# An RL job prints the same keys for each of its models; the policy's are the ones that count.
+OTHER_MODELS = r"(?:^|\.)(?:ref|critic|reward_model|reward)\.(?!\w*micro_batch_size_per_gpu|log_)"
+
+# Sentences that tools print. A group holds the amount; a measure is simply on.
+PHRASES: list[tuple[Option, str]] = [
+    ("batch", r"instantaneous batch size per (?:device|gpu) = (\d{1,7})"),
+    ("batch", r"\| batch size per device = (\d{1,7})"),
+    ("eval_batch", r"(?:^|>>) *batch size = (\d{1,7})"),
+    ("world_size", r"world size[ =:]+(\d{1,6})"),
+    ("zero_stage", r"zero stage ([123]) optimizer|deepspeed zero-(3): activating"),
+    ("trainable", r"(?:number of trainable parameters =|trainable params:) ([\d,]{1,20})"),
+    ("engine_share", r"gpu_memory_utilization \((0\.\d{1,4})\)"),
+    ("engine_length", r"using max model len (\d{1,9})|llm engine.{0,900}max_seq_len=(\d{1,9})"),
+    ("slurm_megabytes", r"s(?:batch|run|alloc) .{0,300}--mem(?:-per-[cg]pu)?[= ](\d{1,9})(?!\S)"),
+    ("checkpointing", r"gradient checkpointing enabled|incompatible with gradient checkpointing"),
+    ("lora", r"fine-tuning method: [ld]ora|trainable%: [0-4]\.\d"),
+    ("quantized", r"quantizing model to [48] bit"),
+    ("flash_attention", r"using flashattention-2|using flash attention"),
+    ("efficient_attention", r"using torch sdpa|using (?:xformers|pytorch) (?:cross )?attention"),
+    ("fused_loss", r"liger kernel has been applied|applying liger kernels|applying cut cross"),
+    ("offload", r"optimizer = deepspeedcpuadam|adam optimizer #\d is created with"),
+    ("offload", r"offloadoptimizerconfig\(device=\W{0,2}(?:offloaddeviceenum\.)?(?:cpu|nvme)"),
+    ("weight_offload", r"offloadparamconfig\(device=\W{0,2}(?:offloaddeviceenum\.)?(?:cpu|nvme)"),
+    ("weight_offload", r"set vram state to: low_vram"),
+    ("sequential_offload", r"set vram state to: no_vram"),
+    ("tiled_vae", r"retrying with tiled vae"),
+    ("engine_sleep", r"sleep mode freed|seconds to fall asleep"),
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""The remedies for each kind of job, best first. `memprof.oom.advice` chooses among them."""
