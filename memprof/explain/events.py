@@ -264,6 +264,7 @@ def _classify(
     message = message or parse_message(text)
     # Advice and comments speak of running out of memory too.
     is_exact = message and (message.figures.requested or message.refusal or message.is_absurd)
+    is_exact = is_exact or "ranoutofmemoryonyourgpu" in squashed  # ComfyUI's dialog
     if message and (is_exception or is_exact or _REPORTS_FAILURE.search(text)):
         return "memory", message
     if _DISTRIBUTED.search(squashed) or any("/distributed/" in frame.path for frame in frames):

@@ -8,6 +8,7 @@ from memprof.explain.frames import Frame
 from memprof.explain.phases import phase_of
 from memprof.explain.settings import LoggedSettings
 from memprof.oom.context.job import Job, identify
+from memprof.oom.context.options import Measure
 from memprof.oom.context.signs import Call, signs_in
 from memprof.oom.message import Message
 
@@ -18,6 +19,7 @@ _IN_THE_MESSAGE = [
         (r"failed to clone\(\) tensor with name \S{1,100}", "gathered_state", "save"),
         (r"out of memory at \S*cumem_allocator\.cpp", "engine_wake", None),
         (r"torch_memory_saver\S*.{0,80}out of memory", "engine_wake", None),
+        (r"dataloader worker", "data_loading", None),
         (r"when warming up (?:sampler|pooler)", "engine_sampler", "setup"),
         (r"capture cuda graph failed", "engine_graphs", "setup"),
         (r"failed to load model - not enough gpu memory", "loading_weights", "setup"),
@@ -58,8 +60,8 @@ def job_and_phase(
 def least_state(job: Job, settings: LoggedSettings, allocated: int | None) -> int:
     """What the trainable parameters need under Adam, where nothing is known to shrink that."""
     count = int(job.amount("trainable") or 0)
-    shrinks = ("sharded_optimizer", "offload", "8bit_optimizer", "lora")
-    if settings.mentions_fsdp or job.uses("DeepSpeed") or any(map(job.has, shrinks)):  # type: ignore[arg-type]
+    shrinks: tuple[Measure, ...] = ("sharded_optimizer", "offload", "8bit_optimizer", "lora")
+    if settings.mentions_fsdp or job.uses("DeepSpeed") or any(map(job.has, shrinks)):
         return 0
     is_whole_here = (allocated or 0) >= 2 * count and not job.has("device_map")
     return count * _LEAST_STATE if is_whole_here else 0

@@ -114,7 +114,9 @@ def _allocation_finding(
     assert event.message is not None
     job, phase = job_and_phase(event.frames, settings, event.activity, event.message, event.text)
     quote = _quote(event).partition(" GPU ")[0].partition(" (GPU")[0]  # `memory` has the rest
-    request = FailedRequest(event.message, phase, event.frames, settings, job, event.rank, quote)
+    request = FailedRequest(
+        event.message, phase, event.frames, settings, job, event.rank, event.progress, quote
+    )
     finding = allocation_finding(request, model)
     finding.ranks = _ranks([event])
     return finding
@@ -177,12 +179,13 @@ def _host_finding(
     # A killed process prints nothing, but its peers were at the same point when they lost it.
     witnesses = [event, *first_failure.alongside, *first_failure.consequences]
     witness = next((other for other in witnesses if other.frames), event)
-    job, phase = job_and_phase(witness.frames, settings, witness.activity)
+    said = "\n".join(other.text for other in (event, *first_failure.alongside))
+    job, phase = job_and_phase(witness.frames, settings, witness.activity, text=said)
     # torchrun's closing summary has the global rank; its first line has only the local one.
     listed = [other for other in first_failure.alongside if other.text.startswith("exitcode")]
     ranks = _ranks(listed) or _ranks([event]) or _ranks(first_failure.alongside)[:1]
     who = name_ranks(ranks).capitalize() if ranks else "The process"
-    if any("DataLoader worker" in other.text for other in (event, *first_failure.alongside)):
+    if "DataLoader worker" in said:
         who = "A DataLoader worker"
     facts = OomFacts(cause="host_oom", phase=phase, job=job, host_limit=settings.host_limit)
     advice = advise(facts)

@@ -122,6 +122,8 @@ def _facts(request: FailedRequest, model: ModelShape | None) -> OomFacts:
         host_limit="windows" if message.library == "Windows" else settings.host_limit,
         # Rank 4 or 8 may be the first on its node, and so belong on GPU 0.
         is_on_wrong_device=bool((request.rank or 0) % 4) and message.device == "cuda:0",
+        is_on_windows=any(frame.file[1:3] == ":\\" for frame in request.frames),
+        steps_before=request.steps_before,
         # The CPU allocator failed in the model itself, so the model runs on the CPU.
         trains_on_host=figures.backend == "cpu"
         and message.library is None

@@ -58,6 +58,7 @@ class FailedRequest:
     settings: LoggedSettings
     job: Job | None = None  # None: as the frames show
     rank: int | None = None
+    steps_before: int | None = None
     quote: str | None = None  # of the error
 
     @property

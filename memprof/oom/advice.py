@@ -87,7 +87,7 @@ def _spelled(remedy: Remedy, job: Job) -> Remedy:
         setting = None if option in _MEASURES else job.settings.get(option)
         if name := (setting and setting.key) or job.spelling(option):
             parts.append(f"`{name}`")
-        if setting:
+        if setting and setting.is_sure:
             parts.append(f"now {setting.value:.10g}")
     before, _, after = remedy.text.partition("{}")
     how = f" ({', '.join(parts)})" if parts else ""
@@ -109,7 +109,8 @@ def _evidence(advice: Advice, choice: Remedy, facts: OomFacts) -> tuple[str, ...
         *(stages[:1] or [job.quote]),
         *(job.settings[option].quote for option in options if option in job.settings),
     )
-    return tuple(dict.fromkeys(filter(None, quotes)))
+    found = list(dict.fromkeys(filter(None, quotes)))
+    return tuple(quote for quote in found if sum(quote in other for other in found) == 1)
 
 
 def _by_cause(facts: OomFacts) -> Advice:
@@ -124,6 +125,9 @@ def _by_cause(facts: OomFacts) -> Advice:
     if job.kind == "rl":
         # Expandable segments are no cure here: an engine that sleeps refuses to start with them.
         return for_rollouts(facts, advice)
+    if facts.cause == "fragmentation" and _is_nearly_full(facts):
+        own = _left(advice.remedies, job)
+        return replace(advice, remedies=(*own[:1], _expandable_segments(facts), *own[1:]))
     if facts.cause in ("fragmentation", "other_process"):
         if facts.cause == "fragmentation":
             advice = _for_fragmentation(facts, advice)
@@ -197,12 +201,23 @@ def _for_a_neighbour(facts: OomFacts) -> Advice:
     return Advice(others, remark=None if facts.job.kind == "images" else remark)
 
 
+def _is_nearly_full(facts: OomFacts) -> bool:
+    """With so little stranded, the rest of the step is likely to fail even if this request fits."""
+    figures = facts.figures
+    is_little = (figures.unused or 0) < (figures.reserved or 0) / 10
+    return is_little and facts.job.kind is not None and not facts.library
+
+
+def _expandable_segments(facts: OomFacts) -> Remedy:
+    setting = expandable_segments_setting(facts.figures.backend, facts.is_rocm)
+    return Remedy(f"set {setting} before the program starts", "expandable_segments")
+
+
 def _for_fragmentation(facts: OomFacts, if_full: Advice) -> Advice:
     if facts.library:
         text = f"call torch.cuda.empty_cache() first: {facts.library} cannot use PyTorch's cache"
         return Advice((Remedy(text),))
-    setting = expandable_segments_setting(facts.figures.backend, facts.is_rocm)
-    remedies = [Remedy(f"set {setting} before the program starts", "expandable_segments")]
+    remedies = [_expandable_segments(facts)]
     if facts.job.kind in ("training", "evaluation", None):
         remedies.append(Remedy("pad batches to a few fixed shapes"))
     if facts.job.kind is not None:
@@ -217,7 +232,9 @@ def _without_figures(facts: OomFacts, if_full: Advice) -> Advice:
     if facts.library and facts.allocation is None and facts.phase in ("setup", None):
         remedies = [*(_OWN_DEVICE,) * facts.is_on_wrong_device, check, *remedies]
     else:
-        remedies = [*remedies[: MOST_REMEDIES - 1], check]
+        remedies = [*remedies[: MOST_REMEDIES - 2], check]
+    if facts.library == "the driver" and facts.is_on_windows:
+        remedies.insert(1, Remedy("enlarge the Windows paging file, which backs GPU memory too"))
     undecided = "whether this process or another fills the device"
     return replace(if_full, remedies=tuple(remedies), undecided=undecided)
 

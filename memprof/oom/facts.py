@@ -31,6 +31,8 @@ class OomFacts:
     library: str | None = None  # who asked, if not PyTorch's allocator
     host_limit: HostLimit | None = None  # who enforced it
     is_on_wrong_device: bool = False  # a rank other than 0 failed on GPU 0
+    is_on_windows: bool = False
+    steps_before: int | None = None  # about how many a log shows
     trains_on_host: bool = False
     batch_size: int | None = None  # measured, at the failure
     state_bytes: int = 0  # weights, gradients and optimizer state, once they all exist

@@ -63,7 +63,7 @@ _FORMS = [
         (r"xpuoutofmemory|cannotallocatememoryblockwithsizelarger", "xpu", None),
         (r"npuoutofmemory", "npu", None),
         (r"(?:cuda|hip)outofmemory|outofmemoryerror:allocationondevice", "cuda", None),
-        (r"exceptionduringprocessing!!!allocationondevice", "cuda", None),
+        (r"processing!!!allocationondevice|meansyouranoutofmemoryonyourgpu", "cuda", None),
         (r"allocationondevice\d*wouldexceedallowedmemory", "cuda", None),
         (r"(?:cu|hip|roc)blas_status_alloc_failed", "cuda", "cuBLAS"),
         (r"cudnn_status_(?:alloc_failed|internal_error_device_allocation)", "cuda", "cuDNN"),

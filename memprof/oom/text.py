@@ -58,7 +58,9 @@ def job_rows(facts: OomFacts) -> list[tuple[str, str]]:
     # Sharded weights include the optimizer's state.
     implied = "sharded_optimizer" if job.has("sharded_weights") else None
     taken = [
-        name for option, name in MEASURE_NAMES.items() if job.has(option) and option != implied
+        name
+        for option, name in MEASURE_NAMES.items()
+        if job.has(option) and job.settings[option].is_sure and option != implied
     ]
     rows = [
         ("job", _job_text(job)),

@@ -55,6 +55,12 @@ def job_of(recording: Recording, phase: str | None, failure: Failure | None = No
         settings.tools[str(framework)] = ""
     settings.values["world_size"] = Setting(recording.header.world_size)
     signs = dict(failure.signs) if failure else {}
+    if failure and (message := parse_message(failure.message)) and message.refusal:
+        signs.setdefault(message.refusal.tool, "")
+    if failure and (_batch_size(failure) or 0) > 1:  # then a 1 in the settings is another batch's
+        for name in ("batch", "eval_batch"):
+            if name in settings.values and settings.values[name].value == 1:
+                del settings.values[name]
     if failure and failure.engine:
         settings.tools[failure.engine.name] = ""
         if failure.engine.fraction:

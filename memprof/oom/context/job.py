@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from memprof.oom.context.options import IMPLIED, Amount, Measure, Option, Setting
+from memprof.oom.context.options import IMPLIED, Measure, Option, Setting
 from memprof.oom.context.settings import JobSettings
 from memprof.oom.context.signs import Activity, Allocation
+from memprof.oom.context.spellings import RENAMED
 from memprof.oom.context.tools import BY_NAME, TOOLS, Tool
 
 Kind = Literal["training", "evaluation", "serving", "rl", "images", "loading", "saving"]
@@ -52,7 +53,7 @@ class Job:
     def has(self, option: Option) -> bool:
         return option in self.settings and bool(self.settings[option].value)
 
-    def amount(self, name: Amount) -> float | None:
+    def amount(self, name: Option) -> float | None:
         return self.settings[name].value if name in self.settings else None
 
     def shows(self, *activities: Activity) -> bool:
@@ -66,6 +67,12 @@ class Job:
         if not self.tools:
             return None
         top = self.tools[0]
+        for name, spellings in top.beside.items():
+            if self.uses(name) and option in spellings:
+                return spellings[option]
+        old = self.settings[option].key if option in self.settings else ""
+        if old in RENAMED and option in top.spellings:
+            return top.spellings[option].replace(RENAMED[old], old)
         engine = self.engine if "engine_share" not in top.spellings else None
         deepspeed = BY_NAME["DeepSpeed"] if self.uses("DeepSpeed") else None
         order = (deepspeed, top) if option in ("sharded_save", "lean_loading") else (top, deepspeed)
@@ -89,11 +96,14 @@ def identify(
     painter = next((tool for tool in tools if tool.role == "images"), None)
     values = _in_force(tools, signs, settings, seen)
     trains = bool(has_trained or trainer or phase in _TRAINING_ONLY or "training" in signs)
-    is_rl = "verl" in shown or "rl" in signs
+    trains = trains and "inference" not in signs
+    # Outside RL, an engine is hardly ever put to sleep; if so, through its server.
+    is_rl = "rl" in signs or ("engine_wake" in signs and "server" not in signs)
     in_engine = engine is not None and engine.name in signs
     is_apart = "engine_server" in values and values["engine_server"].value and not in_engine
     # LLaMA-Factory and ms-swift also serve models, so a trainer's name alone proves no training.
     learns = has_trained or phase in _TRAINING_ONLY or "batch" in values or "Trainer" in shown
+    learns = learns or "training" in signs
 
     kind: Kind | None
     if "verl" in shown or (engine and not is_apart and (is_rl or (trains and learns))):
@@ -114,7 +124,9 @@ def _in_force(
     tools: list[Tool], signs: Mapping[str, str], settings: JobSettings, seen: Collection[str]
 ) -> dict[Option, Setting]:
     """What was seen to run overrules what was printed, which overrules a tool's defaults."""
-    values: dict[Option, Setting] = {m: Setting(1) for tool in tools[:1] for m in tool.defaults}
+    values: dict[Option, Setting] = {
+        m: Setting(1, is_sure=False) for tool in tools[:1] for m in tool.defaults
+    }
     values |= settings.values
     for measure in get_args(Measure):
         if measure in signs or measure in seen:

@@ -35,6 +35,7 @@ Measure = Literal[
     "8bit_cache",
     "tiled_vae",
     "sequential_offload",
+    "resumed",  # saves nothing, but is read in the same way
 ]
 Amount = Literal[
     "batch",
@@ -70,6 +71,7 @@ class Setting:
     value: float  # a measure has 1 or 0
     quote: str = ""  # the words that it was read from
     key: str = ""  # its name there, if a user can type that
+    is_sure: bool = True  # false for a tool's default, and for a key that may mean something else
 
 
 # What `already on` lists, in this order.

@@ -16,17 +16,19 @@ _TOKEN = re.compile(
     rf"""(?<![\w.`\[-])(?P<flag>--[a-zA-Z][\w.-]{{0,100}}|-tp\b)
          (?:(?:=|["'],\ (?!["']-)|\ +(?!-))(?P<argument>(?-x:{_VALUE})))?
        | (?<![\w.`-])(?P<key>[a-zA-Z_][\w.]{{0,100}})(?-x:{_SEPARATOR})
-         (?:(?P<opens>\{{)|(?P<value>(?-x:{_VALUE})))
+         (?:(?P<opens>\{{)|(?!--)(?P<value>(?-x:{_VALUE})))
        | (?P<brace>[{{}}])""",
     re.VERBOSE,
 )
-# Errors, warnings and help pages name settings that are not in force.
-_SUGGESTS = re.compile(
-    r"^\s*#(?!sbatch)|^usage:|\b(?:try|consider|please|you (?:can|may|should|need)|recommend\w*)\b"
-    r"|\bpossible solutions|^\d\. (?:set|disable) "
+# Errors, warnings, comments and help pages name settings that are not in force.
+_NOT_IN_FORCE = re.compile(r"(?i)\s*#|usage:|\s*\d\. (?:set|disable) ")
+_SUGGESTION = re.compile(
+    r"""(?i)\b(?:try|consider|please|you (?:can|may|should|need)|recommend\w*)\b[^'"{}]{0,200}"""
+    r"|\S{0,100} to avoid\b"
 )
+_CUT_OFF = re.compile(r"(?i)\b(?:try|setting|consider)$")
 _NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,20})?")
-_OTHER_MODELS = re.compile(spellings.OTHER_MODELS)
+_IGNORED_KEYS = re.compile(spellings.IGNORED_KEYS)
 _PHRASES = [(option, re.compile(pattern)) for option, pattern in spellings.PHRASES]
 _TOOLS = [(tool.name, re.compile(tool.output)) for tool in TOOLS]
 _DIGITS = str.maketrans("", "", "0123456789")
@@ -45,6 +47,7 @@ def read_settings(lines: Iterable[str]) -> JobSettings:
     found = JobSettings()
     hints: dict[Option, Setting] = {}
     enclosing: list[str] = []
+    is_cut = False
     for line in _without_floods(lines):
         lower = line.lower()
         for name, pattern in _TOOLS:
@@ -54,13 +57,20 @@ def read_settings(lines: Iterable[str]) -> JobSettings:
             if match := pattern.search(lower):
                 digits = match[match.lastindex].replace(",", "") if match.lastindex else "1"
                 found.values[option] = Setting(float(digits or 0), _around(line, match))
-        if _SUGGESTS.search(lower):
+        if _NOT_IN_FORCE.match(line):
             continue
+        # A suggestion may be wrapped, and go on in this line.
+        line, is_cut = (
+            _SUGGESTION.sub("", "try " * is_cut + line),
+            bool(_CUT_OFF.search(line[-12:])),
+        )
         if not line.startswith((" ", "\t", '"', "'", "}")):
             enclosing.clear()
         for key, typed, value, quote in _pairs(line, enclosing):
             for option, number, is_hint in _meanings(key, value):
-                (hints if is_hint else found.values)[option] = Setting(number, quote, typed)
+                (hints if is_hint else found.values)[option] = Setting(
+                    number, quote, typed, is_sure=bool(typed) or not is_hint
+                )
     found.values = {**hints, **found.values}
     if (stage := found.values.get("zero_stage")) and stage.value:
         found.values["sharded_optimizer"] = Setting(1, stage.quote)
@@ -84,14 +94,16 @@ def _pairs(line: str, enclosing: list[str]) -> Iterator[tuple[str, str, str, str
         if match["brace"] == "}":
             del enclosing[-1:]
         elif match["brace"] or match["opens"]:
-            enclosing.append((match["key"] or "").lower())
+            is_a_models = line.endswith("Config {")
+            enclosing.append("config_json" if is_a_models else (match["key"] or "").lower())
             del enclosing[:-_DEEPEST]
         else:
             name = match["flag"] or match["key"]
             value = (match["argument"] or match["value"] or "true").strip("\"'[<").lower()
             key = ".".join([*filter(None, enclosing), name.lstrip("-").replace("-", "_").lower()])
             # A printed configuration may name a setting otherwise than its user does.
-            typed = name if match["flag"] or "." in name else ""
+            typed = name if match["flag"] or ("." in name and "=" in match[0]) else ""
+            typed = "" if typed.startswith(("self.", "args.")) else typed
             quote = re.sub(r"""["'],? ?| \.{2,}(?= )""", " ", match[0]).replace(" :", ":")
             yield key, typed, value, " ".join(quote.split())
 
@@ -109,7 +121,7 @@ def _meanings(key: str, value: str) -> Iterator[tuple[Option, float, bool]]:
 
 @functools.lru_cache(maxsize=4096)
 def _rows_for(key: str) -> tuple[list[Switch], Amount | None]:
-    if _OTHER_MODELS.search(key):
+    if _IGNORED_KEYS.search(key):
         return [], None
 
     def matches(pattern: str) -> bool:

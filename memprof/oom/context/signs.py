@@ -28,6 +28,9 @@ Allocation = Literal[
 ]
 Activity = Literal[
     "training",
+    "inference",
+    "server",
+    "data_loading",
     "rl",
     "generation",
     "language_model",
@@ -72,7 +75,7 @@ ALLOCATIONS = [
     Sign("upcast_weights", r":prepare_model_for_(?:kbit|int8)_training:"),
     Sign("gathered_outputs", r"parallel/data_parallel\.py:gather:"),
     Sign("decoded_image", r"vae\w*\.(?:de|en)code\(|:(?:de|en)code_first_stage:"
-         r"|(?:autoencoder\w*|vae\w*|comfy/sd)\.py:_?(?:de|en)code:"),
+         r"|/autoencoder\w*\.py:|(?:vae\w*|comfy/sd)\.py:_?(?:de|en)code:"),
     Sign("attention_mask", r"(?:attn_mask|masking)_utils\.py|:\w*(?:causal|4d|expand)\w*_mask\w*:"
          r"|mask\w* = .{0,30}torch\.(?:full|ones|zeros|tri[lu])", True),
     Sign("attention_kernel", r"scaled_dot_product_attention\(", True),
@@ -85,8 +88,11 @@ ALLOCATIONS = [
 ]  # fmt: skip
 
 SIGNS = [
-    Sign("training", r"(?:^|/)\w*(?:train|finetun|sft)\w*\.py:|:_?(?:\w+_)?(?:train|fit)(?:ing)?"
-         r"(?:_\w+)?:|\.backward\(|\bloss\w* = |:compute_loss:"),
+    Sign("training", r"(?:^|[/_])(?:(?:pre)?train(?:er|ing)?|fine_?tun(?:e|ing)|sft)(?:_\w+)?\.py:"
+         r"|:_?(?:\w+_)?(?:train|fit)(?:ing)?(?:_\w+)?:|\.backward\(|\bloss\w* = |:compute_loss:"),
+    Sign("inference", r"llamafactory/(?:chat|api)/|swift/cli/(?:infer|deploy|app|eval)\.py"),
+    Sign("server", r"vllm/(?:entrypoints/(?:openai|serve)/|v1/engine/core\.py)|/http_server\.py"),
+    Sign("data_loading", r"torch/utils/data/"),
     Sign("rl", r"(?:grpo|rloo|ppo|online_dpo|gkd)_?trainer\w*\.py|openrlhf/|slime/backends/"),
     Sign("generation", r"generation[/_]utils\.py:|model\w*\.generate\("),
     Sign("language_model", r"transformers/(?:models|loss)/|lm_head|vocab|shift_logits|megatron/"

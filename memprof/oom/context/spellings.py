@@ -60,9 +60,9 @@ SWITCHES = [
     Switch("weight_offload", r"(?:fsdp_)?offload_params|lowvram|medvram(?:_sdxl)?", off=None),
     Switch("weight_offload", r"cpu_offload_gb", _POSITIVE + r"(?:\.\d+)?", None),
     Switch("sequential_offload", r"novram", off=None),
-    Switch("8bit_optimizer", r"optim|optimizer(?:_type)?", r"\w*8bit\w*|adafactor", None),
+    Switch("8bit_optimizer", r"optim|optimizer(?:_type)?", r".*(?:8bit|adafactor).*", None),
     Switch("8bit_optimizer", r"use_8bit_adam|use_precision_aware_optimizer", off=None),
-    Switch("fused_optimizer", r"optim|optimizer", r"\w*fused\w*", None),
+    Switch("fused_optimizer", r"optim|optimizer", r".*fused.*", None),
     Switch("16bit_compute", r"(?:bf16|fp16|bfloat16)(?:[._]enabled)?|amp", off=None),
     Switch("16bit_compute", r"(?:mixed_)?precision", r"(?:bf|fp)?16.*", None),
     Switch("16bit_weights", r"(?:torch_|model_|params_|infer_)?dtype", _HALF, None),
@@ -104,7 +104,7 @@ AMOUNTS: list[tuple[Amount, str]] = [
     ("token_budget", r"(?:ppo_)?max_token_len_per_gpu"),
     ("completion_length", r"max_(?:completion|response)_length|max_new_tokens"),
     ("length", r"(?:max_)?seq(?:uence)?_len(?:gth)?|cutoff_len|(?:model_)?max_length|block_size"),
-    ("pixels", r"(?:image_)?max_pixels|resolution|im(?:age|g)_size|imgsz"),
+    ("pixels", r"(?:image_)?max_pixels|resolution|img_size|imgsz"),
     ("map_workers", r"preprocessing_num_workers|dataset_num_proc|dataset_processes"),
     ("workers", r"(?:dataloader_)?num_workers|workers"),
     ("sequence_parallel", r"(?:ulysses_)?sequence_parallel_size|context_parallel_size"),
@@ -122,7 +122,13 @@ AMOUNTS: list[tuple[Amount, str]] = [
 # Names so common that they may mean something else. Any other name for the amount overrules them.
 VAGUE_KEYS = ("batch_size", "train_batch_size", "block_size", "max_length", "workers")
 # An RL job prints the same keys for each of its models; the policy's are the ones that count.
-OTHER_MODELS = r"(?:^|\.)(?:ref|critic|reward_model|reward)\.(?!\w*micro_batch_size_per_gpu|log_)"
+# A model's printed `config.json` says how it was saved, not how it runs.
+IGNORED_KEYS = (
+    r"(?:^|\.)(?:ref|critic|reward_model|reward)\.(?!\w*micro_batch_size_per_gpu|log_)"
+    r"|^config_json\.(?!quantization_config)"
+)
+# A flag of an older release, and today's.
+RENAMED = {"--train_type": "--tuner_type", "--sft_type": "--tuner_type"}
 
 # Sentences that tools print. A group holds the amount; a measure is simply on.
 PHRASES: list[tuple[Option, str]] = [
@@ -137,6 +143,8 @@ PHRASES: list[tuple[Option, str]] = [
     ("slurm_megabytes", r"s(?:batch|run|alloc) .{0,300}--mem(?:-per-[cg]pu)?[= ](\d{1,9})(?!\S)"),
     ("checkpointing", r"gradient checkpointing enabled|incompatible with gradient checkpointing"),
     ("lora", r"fine-tuning method: [ld]ora|trainable%: [0-4]\.\d"),
+    ("16bit_weights", r"under default dtype torch\.b?float16"),
+    ("resumed", r"(?:resum|restor)(?:ing|ed) (?:\w+ ){0,2}(?:from|checkpoint)|loaded checkpoint"),
     ("quantized", r"quantizing model to [48] bit"),
     ("flash_attention", r"using flashattention-2|using flash attention"),
     ("efficient_attention", r"using torch sdpa|using (?:xformers|pytorch) (?:cross )?attention"),

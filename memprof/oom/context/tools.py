@@ -17,6 +17,7 @@ class Tool(NamedTuple):
     output: str  # matches a line of the log, or the command line, in lower case
     spellings: Mapping[Option, str]
     defaults: tuple[Measure, ...] = ()  # on unless the log says otherwise
+    beside: Mapping[str, Mapping[Option, str]] = {}  # its spellings when that tool is there too
 
 
 _TRAINER: dict[Option, str] = {
@@ -40,7 +41,7 @@ TOOLS = [
     Tool(
         "verl",
         "trainer",
-        r"verl/(?:workers|trainer|single_controller|utils|third_party|models)/(?!\w*sft)",
+        r"verl/(?:workers/|single_controller/|third_party/|trainer/(?:main|ppo|ray))",
         r"verl\.trainer\.main_ppo|actor_rollout_ref|workerdict\.(?:actor|ref|critic)_",
         {
             "batch": f"{_ACTOR}.ppo_micro_batch_size_per_gpu",
@@ -69,6 +70,13 @@ TOOLS = [
             "eager": f"{_ROLLOUT}.enforce_eager=True",
         },
         ("checkpointing", "sharded_weights", "engine_sleep", "flash_attention", "16bit_compute"),
+        {
+            "Megatron": {
+                "offload": f"{_ACTOR}.megatron.optimizer_offload=True",
+                "weight_offload": f"{_ACTOR}.megatron.param_offload=True",
+                "sequence_parallel": f"{_ACTOR}.megatron.context_parallel_size",
+            }
+        },
     ),
     Tool(
         "LLaMA-Factory",
@@ -186,7 +194,7 @@ TOOLS = [
         "Megatron",
         "trainer",
         r"megatron/(?:training|core|legacy|model)\b",
-        r"pretrain_gpt\.py|^ *recompute_granularity \.{3}",
+        r"pretrain_gpt\.py|actor\.megatron\.|^ *recompute_granularity \.{3}",
         {
             "batch": "--micro-batch-size",
             "eval_batch": "--micro-batch-size",
@@ -285,7 +293,8 @@ TOOLS = [
         "ComfyUI",
         "images",
         r"/comfy(?:_extras)?/[\w/]+\.py|comfyui[^/]*/(?:execution|nodes)\.py",
-        r"^got prompt$|got an oom, unloading all|set vram state to:|# comfyui error report",
+        r"^got prompt$|got an oom, unloading all|you ran out of memory on your gpu"
+        r"|set vram state to:|# comfyui error report",
         {
             "weight_offload": "--lowvram",
             "sequential_offload": "--novram",
@@ -302,6 +311,13 @@ TOOLS = [
         r"launching web ui with arguments",
         {"weight_offload": "--medvram", "efficient_attention": "--opt-sdp-attention"},
         ("16bit_weights",),
+    ),
+    Tool(
+        "a diffusion sampler",
+        "images",
+        r"/(?:ddim|plms)\.py:|k_diffusion/sampling\.py|:(?:p|ddim)_sample_loop\w*:",
+        r"^(?:ddim|plms) sampler:",
+        {},
     ),
     Tool(
         "diffusers",

@@ -53,6 +53,6 @@ def for_saving(facts: OomFacts) -> Advice:
     elif facts.allocation is None and job.signs and not job.has("sharded_optimizer"):
         remedies = (Remedy("move the state dict to the CPU before copying or saving it"),)
     remark = None
-    if "Failed to clone" in job.signs.get("gathered_state", ""):
+    if "failed to clone" in job.signs.get("gathered_state", "").lower():
         remark = "Do not trust the file that was saved: FSDP went on without that tensor's copy."
     return Advice(remedies, "cannot help", "no batch is in memory while saving", remark=remark)

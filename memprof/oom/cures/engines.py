@@ -97,9 +97,7 @@ def _for_refusal(facts: OomFacts, refusal: Refusal) -> tuple[Remedy, ...]:
         shorter = _SHORTER._replace(text=f"lower the context length{{}}{most}")
         return shorter, *more, _8BIT_CACHE, _SPLIT
     less = (_SHORTER, _FEWER_SEQUENCES, _SPLIT)
-    # vLLM's default share is high already; a trainer's and SGLang's are not.
-    is_high = share >= 0.9 if share else facts.job.kind == "serving" and refusal.tool == "vLLM"
-    return (*less, *more) if is_high else (*more, *less)
+    return (*less, *more) if (share or 0) >= 0.9 else (*more, *less)
 
 
 def _fitting_share(refusal: Refusal) -> Remedy:

@@ -1,7 +1,7 @@
 """The host's RAM ran out."""
 
 from memprof.oom.cures.training import LORA
-from memprof.oom.facts import Advice, HostLimit, OomFacts, Remedy
+from memprof.oom.facts import Advice, BatchVerdict, HostLimit, OomFacts, Remedy
 
 _MORE_RAM: dict[HostLimit | None, Remedy] = {
     None: Remedy("give the job more RAM"),
@@ -39,11 +39,11 @@ def for_host(facts: OomFacts) -> Advice:
         batches = Remedy("use smaller batches", "batch")
         leak = Remedy("look for data that piles up in host RAM")
         remedies = (_FEWER_WORKERS, leak, batches)
-        if facts.host_limit and not job.trains:  # the limit may be a small default
+        if not job.shows("data_loading"):  # nothing points at the workers
             remedies = (more, *remedies)
     because = _WHY_NO_BATCH_HELPS.get(facts.phase)
-    verdict = "cannot help" if because else None
-    return Advice((*remedies, more), verdict, because, first, undecided=undecided)  # type: ignore[arg-type]
+    verdict: BatchVerdict | None = "cannot help" if because else None
+    return Advice((*remedies, more), verdict, because, first, undecided=undecided)
 
 
 def _by_activity(facts: OomFacts) -> tuple[str | None, tuple[Remedy, ...]]:
@@ -54,6 +54,8 @@ def _by_activity(facts: OomFacts) -> tuple[str | None, tuple[Remedy, ...]]:
             Remedy("prepare the dataset in fewer processes", "map_workers"),
             Remedy("stream the dataset", "streaming"),
         )
+    if job.shows("data_loading"):
+        return None, ()
     if job.kind == "serving":
         return None, (Remedy("lower the engine's swap space and CPU offload"),)
     if job.kind == "images":

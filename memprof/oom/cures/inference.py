@@ -39,7 +39,7 @@ def for_evaluation(facts: OomFacts) -> Advice:
         # Trainers turn gradients off themselves. In a loop of the user's, a small request on a
         # full device means that much is being kept, most often a graph.
         figures = facts.figures
-        is_small = (figures.requested or 0) < (figures.limit or 0) / 20
+        is_small = (figures.requested or 0) <= (figures.limit or 0) / 20
         no_grad = Remedy("evaluate under `torch.no_grad()` if the code does not yet")
         remedies.insert(0 if is_small else 1, no_grad)
         undecided = "whether gradients were on, or outputs are being kept"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from memprof.common.units import format_size
-from memprof.oom.facts import Advice, OomFacts, Remedy
+from memprof.oom.facts import Advice, BatchVerdict, OomFacts, Remedy
 
 MORE_GPUS = Remedy("use more GPUs", needs="sharded_optimizer")
 SHARD = Remedy("shard the model with FSDP or ZeRO-3", "sharded_weights")
@@ -26,6 +26,10 @@ _FUSE_UPDATE = Remedy(
     "pass fused=True (or foreach=False) to the optimizer to avoid the update's temporary copies",
     "fused_optimizer",
 )
+_FREE_CHECKPOINT = Remedy(
+    'load the checkpoint with `map_location="cpu"`, and delete it before training', needs="resumed"
+)
+_MANY_STEPS = 50
 _WHY_NO_BATCH_HELPS: dict[str | None, str] = {
     "optimizer_init": "optimizer state depends only on the trainable parameters",
     "optimizer_step": "activations are freed before the update",
@@ -45,8 +49,9 @@ def for_training(facts: OomFacts) -> Advice:
     shrink = smaller_inputs(facts)
     # Checkpointing frees a layer's activations, but not one large tensor that is needed whole.
     checkpoint = (_CHECKPOINT,) * (facts.allocation != "logits" and not job.shows("log_probs"))
-    lighter = (*checkpoint, *shrink, _HALVE, _SPLIT_SEQUENCES, _OFFLOAD_ACTIVATIONS)
-    size = facts.batch_size or job.amount(batch.option)  # type: ignore[arg-type]
+    halve = (_HALVE,) * (not job.uses("DeepSpeed"))  # its own configuration says, seldom the log
+    lighter = (*checkpoint, *shrink, *halve, _SPLIT_SEQUENCES, _OFFLOAD_ACTIVATIONS)
+    size = facts.batch_size or job.amount(batch.option or "batch")
     if size == 1:
         more_room = _less_state(facts) if job.has("checkpointing") else ()
         advice = Advice((*specific, *lighter, *more_room), "cannot help", "it is already 1")
@@ -55,6 +60,12 @@ def for_training(facts: OomFacts) -> Advice:
         advice = Advice((*specific, batch, *checkpoint, *shrink), "can help", otherwise=otherwise)
     else:
         advice = Advice((*specific, batch, *checkpoint, *shrink), otherwise=_less_model(facts))
+    if job.has("resumed") and facts.steps_before == 0 and not job.tools:
+        # A trainer frees its checkpoint; a loop of the user's often keeps it on the GPU.
+        return replace(advice, remedies=(_FREE_CHECKPOINT, *advice.remedies))
+    if (facts.steps_before or 0) >= _MANY_STEPS:
+        remark = "Many steps fitted before this one: it had a larger batch, or memory is leaking."
+        advice = replace(advice, remark=remark)
     if specific or facts.state_bytes:
         return advice
     return replace(advice, undecided="whether activations, weights or a leak fill the device")
@@ -68,8 +79,8 @@ def for_unknown_job(facts: OomFacts) -> Advice:
         *smaller_inputs(facts),
         Remedy("run under `torch.no_grad()` if the job only predicts"),
     )
-    verdict = "can help" if facts.phase == "forward" else None
-    return Advice(remedies, verdict, undecided="what kind of job this is, or what fills the device")  # type: ignore[arg-type]
+    verdict: BatchVerdict | None = "can help" if facts.phase == "forward" else None
+    return Advice(remedies, verdict, undecided="what kind of job this is, or what fills the device")
 
 
 def smaller_inputs(facts: OomFacts) -> tuple[Remedy, ...]:
@@ -137,6 +148,8 @@ def _less_state(facts: OomFacts) -> tuple[Remedy, ...]:
     if job.has("lora"):  # the adapters' state is small, so the frozen weights are what is left
         return _QUANTIZE, SHARD, _OFFLOAD_WEIGHTS, MORE_GPUS
     if job.uses("DeepSpeed") or job.uses("verl"):  # they bring their own optimizers
+        if job.amount("world_size") == 1:
+            return _OFFLOAD, SHARD, _OFFLOAD_WEIGHTS, MORE_GPUS, LORA
         return SHARD, _OFFLOAD, _OFFLOAD_WEIGHTS, MORE_GPUS, LORA
     if (job.amount("world_size") or 1) > 1:
         return SHARD, MORE_GPUS, _8BIT, _OFFLOAD, LORA
