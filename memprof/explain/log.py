@@ -25,6 +25,7 @@ from memprof.oom.text import cause_row, fix_text
 from memprof.recording.redact import redact_text
 
 _LOST_RANK = re.compile(r"(?:ncclUniqueId\s*from\s*\[|crash\s*on\s*rank\s*)(\d{1,6})")
+_DEVICE_FIGURES = re.compile(r" \(?GPU \d.*")  # they have a row of their own
 _IN_DISGUISE = re.compile(
     r"CU(?:BLAS|DNN)_STATUS_NOT_INITIALIZED|find a valid cuDNN algorithm|unable to find an engine"
 )
@@ -113,7 +114,7 @@ def _allocation_finding(
 ) -> Finding:
     assert event.message is not None
     job, phase = job_and_phase(event.frames, settings, event.activity, event.message, event.text)
-    quote = _quote(event).partition(" GPU ")[0].partition(" (GPU")[0]  # `memory` has the rest
+    quote = _quote(event, _DEVICE_FIGURES)
     request = FailedRequest(
         event.message, phase, event.frames, settings, job, event.rank, event.progress, quote
     )
@@ -258,6 +259,7 @@ def _ranks(events: Iterable[LogEvent]) -> list[int]:
     return sorted({event.rank for event in events if event.rank is not None})
 
 
-def _quote(event: LogEvent) -> str:
+def _quote(event: LogEvent, without: re.Pattern[str] | None = None) -> str:
     line = redact_text(event.text.partition("\n")[0])
+    line = without.sub("", line) if without else line
     return line if len(line) <= 240 else f"{line[:140]} ... {line[-95:]}"

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from memprof.explain.frames import Frame, is_users
@@ -24,6 +24,8 @@ _LISTED_COMMAND = re.compile(r"\['[^']*python[\d.]*', (?:'-u', )?('.*')\] exits 
 _TYPED_COMMAND = re.compile(r"(?i)(?:^|[$+] |Killed +)(?:\S*/)?python[\d.]* (?:-u )?(\S+\.py\b.*)")
 _SHELL_SYNTAX = re.compile(r" (?:\d?>|[|&;<]|\\$)")
 _LONGEST_COMMAND = 400
+_DIGITS = str.maketrans("", "", "0123456789")
+_MOST_ALIKE = 20
 
 
 @dataclass
@@ -46,7 +48,7 @@ class LoggedSettings:
 
 
 def logged_settings(stretches: Iterable[list[Line]]) -> LoggedSettings:
-    lines = [line.text for lines in stretches for line in lines if line.text]
+    lines = list(_without_floods(line.text for lines in stretches for line in lines if line.text))
     text = "\n".join(lines)
     return LoggedSettings(
         job=read_settings(lines),
@@ -71,6 +73,16 @@ def profiling_command(settings: LoggedSettings, frames: Sequence[Frame], is_a_ra
     if script.startswith("-"):  # it would be read as an option of ours
         whole = "SCRIPT ARGS"
     return f"{launcher}memprof run {whole}"
+
+
+def _without_floods(lines: Iterable[str]) -> Iterator[str]:
+    """Most of a long log is a few kinds of progress line, which differ only in their numbers."""
+    counts: dict[str, int] = {}
+    for line in lines:
+        shape = line.translate(_DIGITS)
+        counts[shape] = counts.get(shape, 0) + 1
+        if counts[shape] <= _MOST_ALIKE or line.count("{") != line.count("}"):
+            yield line
 
 
 def _command_in(line: str) -> list[str]:

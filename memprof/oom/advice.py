@@ -103,10 +103,10 @@ def _evidence(advice: Advice, choice: Remedy, facts: OomFacts) -> tuple[str, ...
     if advice.because == "it is already 1" or facts.phase == "eval":
         options.insert(0, "eval_batch" if facts.phase == "eval" else "batch")
     stages = [quote for name, quote in job.signs.items() if name.startswith("engine_")]
-    quotes = (
+    quotes: tuple[str | None, ...] = (
         *advice.evidence,
         job.signs.get(facts.allocation or ""),
-        *(stages[:1] or [job.quote]),
+        stages[0] if stages else job.quote,
         *(job.settings[option].quote for option in options if option in job.settings),
     )
     found = list(dict.fromkeys(filter(None, quotes)))

@@ -209,3 +209,31 @@ def test_a_received_size_beyond_the_device_is_garbage():
     frames = ["torch/distributed/distributed_c10d.py:all_gather_object:input_tensor.resize_(size)"]
     finding, _ = verdict(traceback(frames, oom("41231.00 GiB")))
     assert finding.cause == "unknown" and "out of step" in finding.fix
+
+
+def test_a_failure_is_followed_through_rays_nested_tracebacks():
+    outer = ["verl/trainer/main_ppo.py:run_ppo:ray.get(runner.run.remote(config))"]
+    inner = ["verl/workers/actor/dp_actor.py:update_policy:loss.backward()", BACKWARD[1]]
+    log = traceback(outer, "ray.exceptions.RayTaskError(OutOfMemoryError): ray::TaskRunner.run()")
+    finding, _ = verdict(log + traceback(inner, oom()).partition("\n")[2])
+    assert finding.phase == "backward" and "ppo_micro_batch_size_per_gpu" in first_choice(finding)
+
+
+def test_a_wake_that_is_logged_before_its_traceback():
+    error = "CUDA Error: out of memory at /src/csrc/cumem_allocator.cpp:62"
+    frames = [
+        "trl/trainer/grpo_trainer.py:_generate:self.llm.wake_up()",
+        "vllm/device_allocator/cumem.py:wake_up:create_and_map(handle)",
+    ]
+    finding, _ = verdict(f"{steps(1, 4)}{error}\n{traceback(frames, f'RuntimeError: {error}')}")
+    assert "`vllm_gpu_memory_utilization`" in first_choice(finding)
+
+
+def test_an_engines_own_words_around_the_allocators_error():
+    wrapper = "RuntimeError: CUDA out of memory occurred when warming up sampler with 256 requests."
+    log = LOGS["serving.log"].replace("0.98", "0.85")
+    log += "\nThe above exception was the direct cause of the following exception:\n\n"
+    log += traceback(["vllm/v1/worker/gpu_model_runner.py:_dummy_sampler_run:raise e"], wrapper)
+    log += traceback(["vllm/v1/engine/utils.py:wait:raise e"], "RuntimeError: Engine core failed.")
+    finding, _ = verdict(log)
+    assert finding.cause == "capacity" and "`--max-num-seqs`, now 1024" in first_choice(finding)

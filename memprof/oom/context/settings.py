@@ -31,8 +31,6 @@ _NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,20})?")
 _IGNORED_KEYS = re.compile(spellings.IGNORED_KEYS)
 _PHRASES = [(option, re.compile(pattern)) for option, pattern in spellings.PHRASES]
 _TOOLS = [(tool.name, re.compile(tool.output)) for tool in TOOLS]
-_DIGITS = str.maketrans("", "", "0123456789")
-_MOST_ALIKE = 20
 _DEEPEST = 8
 
 
@@ -48,7 +46,7 @@ def read_settings(lines: Iterable[str]) -> JobSettings:
     hints: dict[Option, Setting] = {}
     enclosing: list[str] = []
     is_cut = False
-    for line in _without_floods(lines):
+    for line in lines:
         lower = line.lower()
         for name, pattern in _TOOLS:
             if name not in found.tools and (match := pattern.search(lower)):
@@ -76,16 +74,6 @@ def read_settings(lines: Iterable[str]) -> JobSettings:
         found.values["sharded_optimizer"] = Setting(1, stage.quote)
         found.values["sharded_weights"] = Setting(stage.value == 3, stage.quote)
     return found
-
-
-def _without_floods(lines: Iterable[str]) -> Iterator[str]:
-    """Most of a long log is a few kinds of progress line, which differ only in their numbers."""
-    counts: dict[str, int] = {}
-    for line in lines:
-        shape = line.translate(_DIGITS)
-        counts[shape] = counts.get(shape, 0) + 1
-        if counts[shape] <= _MOST_ALIKE or line.count("{") != line.count("}"):
-            yield line
 
 
 def _pairs(line: str, enclosing: list[str]) -> Iterator[tuple[str, str, str, str]]:

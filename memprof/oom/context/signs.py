@@ -128,6 +128,7 @@ SIGNS = [
     Sign("engine_sleep", r"device_allocator/cumem\.py|torch_memory_saver/"),
 ]  # fmt: skip
 
+_LONGEST = 1000
 # They pass a call on, so the frame outside them says what it was for.
 _PLUMBING = re.compile(
     r"(?:^|/)(?:torch|accelerate|bitsandbytes|peft/tuners|deepspeed|einops)/|torchinductor_"
@@ -136,7 +137,7 @@ _PLUMBING = re.compile(
 
 def signs_in(calls: Sequence[Call]) -> dict[str, str]:
     """Each sign and tool on a stack, outermost call first, with the frame that shows it."""
-    texts = [":".join(call).lower().replace("\\", "/") for call in calls]
+    texts = [":".join(call)[:_LONGEST].lower().replace("\\", "/") for call in calls]
     own = [at for at, text in enumerate(texts) if not _PLUMBING.search(text.partition(".py:")[0])]
     failing = own[-1] if own else 0
 

@@ -67,6 +67,7 @@ def for_rollouts(facts: OomFacts, trainers_own: Advice) -> Advice:
     if job.shows("engine_wake", "engine_sync") or is_occupied:
         lower = _fitting_share(facts.refusal) if facts.refusal else _LOWER_SHARE
         is_low = (job.amount("engine_share") or 1) <= _LOW_SHARE
+        remedies: tuple[Remedy, ...]
         remedies = (*_TRAINER_OFF, lower) if is_low else (lower, *_TRAINER_OFF)
         first = "The engine needs its share while the trainer still holds the GPU."
         return Advice((*remedies, _SPLIT, _APART), first=first)

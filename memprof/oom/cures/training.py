@@ -6,7 +6,7 @@ from memprof.common.units import format_size
 from memprof.oom.facts import Advice, BatchVerdict, OomFacts, Remedy
 
 MORE_GPUS = Remedy("use more GPUs", needs="sharded_optimizer")
-SHARD = Remedy("shard the model with FSDP or ZeRO-3", "sharded_weights")
+SHARD = Remedy("use FSDP or ZeRO-3 to shard the model", "sharded_weights")
 LORA = Remedy("train fewer parameters with LoRA", "lora")
 SHORTEN = Remedy("shorten the inputs' length", "length")
 FEWER_PIXELS = Remedy("lower the images' resolution", "pixels")
