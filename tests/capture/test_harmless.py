@@ -188,6 +188,7 @@ def test_starting_and_stopping_around_a_compiled_model_recompiles_nothing(tmp_pa
     assert counter.frame_count == 1
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_a_whole_compiled_step_has_its_phases_and_no_more_graphs(tmp_path):
     def frames_compiled(profile):
         torch._dynamo.reset()

@@ -117,6 +117,7 @@ class PeakTracer:
                 with self._step_budget.charged():
                     self._survey_state()
 
+    @torch_private.never_compiled
     def _on_node(self, number: int, saved: list[Place], gradients: Any) -> None:
         self.boundary.run(self._node_runs, number, saved, gradients)
 

@@ -219,7 +219,7 @@ def _chunked_loss(step: _Step) -> Iterator[_Change]:
         block: [block._replace(size=math.ceil(block.size / LOSS_CHUNKS))]
         for block in step.blocks
         if block.size in sizes
-        and step.phases.at(block.born) in ("forward", "backward")
+        and (block.born <= step.start or step.phases.at(block.born) in ("forward", "backward"))
         and step.naming.label(block).category not in ("parameters", "gradients", "optimizer_state")
     }
     # A chunk is gone before the next is made, so none stays for backward or after it.
