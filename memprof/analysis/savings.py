@@ -25,7 +25,8 @@ _WORDING = {
     ),
     "late_zero_grad": (
         "The last step's gradients, {size}, stay alive through forward.",
-        "Call `optimizer.zero_grad()` right after `optimizer.step()`.",
+        "Call `optimizer.zero_grad()` right after `optimizer.step()`. In Lightning, "
+        "do so in your module's `optimizer_step`.",
     ),
     "untrained_gradients": (
         "A {module} gets gradients, {size}, that no optimizer applies.",
@@ -44,7 +45,8 @@ _WORDING = {
     ),
     "fused_optimizer": (
         "{module}'s update makes {size} of temporary copies.",
-        "Pass `fused=True` to {module}. Results can differ in the last bits.",
+        'Pass `fused=True` to {module}, or set `optim="adamw_torch_fused"` in Trainer. Results can '
+        "differ in the last bits.",
     ),
 }
 

@@ -10,6 +10,8 @@ PROGRAMS = {
     "never read again": ("x = 1\nprint(x)\nhere()", True),
     "assigned again in the next turn": ("for _ in 'ab':\n x = 1\n print(x)\n here()", True),
     "inside a with block": ("with block():\n for _ in 'ab':\n  x = 1\n  print(x)\n  here()", True),
+    "iterated earlier": ("x = 'ab'\nfor _ in x:\n pass\nfor _ in 'ab':\n here()", True),
+    "being iterated": ("x = 'ab'\nfor _ in enumerate(\n  x\n):\n here()", False),
     "read later": ("x = 1\nhere()\nprint(x)", False),
     "read in the next turn": ("x = 0\nfor _ in 'ab':\n x = x + 1\n here()", False),
     "read after the loop": ("for _ in 'ab':\n x = 1\n here()\nprint(x)", False),

@@ -60,6 +60,7 @@ RETAINED = TALL.replace("backward()", "backward(retain_graph=True)")
 TEACHER = BOTH.replace("# before the loop", "teacher = Model()").replace(
     "model(torch.randn(512, 128))", "(model(x := torch.randn(512, 128)) - teacher(x))"
 )
+PERCEPTUAL = "teacher(model(torch.randn(4, 128)))"
 ALIASED = LANGUAGE_MODEL.replace('outputs["loss"]', 'outputs["loss"]; logits = outputs["logits"]')
 
 # The program, the cause, a part of the fix, and the fix as a change to the program's text.
@@ -86,6 +87,12 @@ CASES = {
     "zero_grad after forward": (LATE_ZERO, "late_zero_grad", "zero_grad()", (LATE_ZERO, BOTH)),
     "a teacher": (
         TEACHER,
+        "untrained_gradients",
+        "requires_grad_(False)",
+        ("teacher = Model()", "teacher = Model().requires_grad_(False)"),
+    ),
+    "a perceptual loss": (
+        TEACHER.replace("(model(x := torch.randn(512, 128)) - teacher(x))", PERCEPTUAL),
         "untrained_gradients",
         "requires_grad_(False)",
         ("teacher = Model()", "teacher = Model().requires_grad_(False)"),
@@ -141,6 +148,18 @@ NEEDED = {
     "weights that are restored": (
         LOADED.replace("# after the loop", "model.load_state_dict(best)"),
         "unused_variable",
+    ),
+    "a data set that the only epoch is still reading": (
+        WIDE.replace("# before the loop", "data = torch.randn(4, 8192, 192)").replace(
+            "for _ in range(4):", "for _ in (rows.sum() for rows in data):"
+        ),
+        "unused_variable",
+    ),
+    "a graph that a second optimizer's step walks": (
+        RETAINED.replace("optimizer.zero_grad()", "loss.backward(); second.step()")
+        .replace("AdamW(model.parameters())", "SGD([nn.Parameter(torch.ones(1))])")
+        .replace("# before the loop", "second = torch.optim.AdamW(model.parameters())"),
+        "retain_graph",
     ),
     "a graph that is walked twice": (
         RETAINED.replace("optimizer.step()", "loss.backward(); optimizer.step()"),

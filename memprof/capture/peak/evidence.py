@@ -31,6 +31,7 @@ def gather_evidence(models: Models, row: int, seen: Sightings, moments: Moments)
             evidence.unused = _with_aliases(scan.only_in_unused, unused)
         if not models.zero_wrappers(row):
             _find_untrained(evidence, models.modules(row), models.optimizers(row))
+    evidence.has_one_optimizer = len(models.optimizers(row)) == 1
     for optimizer in models.optimizers(row):
         groups = instance_dict(optimizer).get("param_groups", ())
         if type(optimizer) in _CAN_BE_FUSED and not any(group.get("fused") for group in groups):

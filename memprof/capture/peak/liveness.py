@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import re
 import types
 from collections.abc import Iterator
@@ -69,7 +70,7 @@ def dead_names(code: types.CodeType, offset: int) -> frozenset[str]:
             has_changed |= now != live[at]
             live[at] = now
     current = max(at for at, step in enumerate(steps) if step.offset <= max(offset, 0))
-    needed = set(live[current])
+    needed = {*live[current], *_being_iterated(steps, effects, current)}
     # The caller holds the arguments, and inner functions can read a script's globals at any time.
     arguments = code.co_argcount + code.co_kwonlyargcount
     arguments += bool(code.co_flags & _VARARGS) + bool(code.co_flags & _VARKEYWORDS)
@@ -77,6 +78,20 @@ def dead_names(code: types.CodeType, offset: int) -> frozenset[str]:
     if not code.co_flags & _OPTIMIZED:
         needed |= {name for inner in nested for name in inner.co_names}
     return frozenset(name for _, writes in effects for name in writes) - needed
+
+
+def _being_iterated(
+    steps: list[dis.Instruction], effects: list[tuple[frozenset[str], frozenset[str]]], current: int
+) -> Iterator[str]:
+    """Variables in the heads of the running loops. An iterator holds them, and has no name."""
+    starts = (step.starts_line and getattr(step, "line_number", step.starts_line) for step in steps)
+    lines = list(itertools.accumulate(starts, lambda line, new: new or line))
+    for at, step in enumerate(steps[: current + 1]):
+        if step.opname == "FOR_ITER" and step.argval > steps[current].offset:
+            for before in reversed(range(at)):
+                if (lines[before] or 0) < (lines[at] or 0):
+                    break
+                yield from effects[before][0]
 
 
 def _successors(code: types.CodeType, steps: list[dis.Instruction]) -> list[list[int]]:

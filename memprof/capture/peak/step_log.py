@@ -36,7 +36,7 @@ class NodeRun:
 class StepLog:
     """Only the first micro-batch is followed. Stacks carry its labels over to the others."""
 
-    def __init__(self, start: Moments, sightings: Sightings) -> None:
+    def __init__(self, start: Moments, sightings: Sightings, reuses_graph: bool) -> None:
         self.start = start
         self.calls: list[Call] = []
         # Each time a call begins or ends: when, the next node's number, and the call now running.
@@ -44,7 +44,8 @@ class StepLog:
         self.nodes: list[NodeRun] = []
         self.logits: tuple[Place, tuple[int, ...]] | None = None
         self.backwards = self.calls_with_logits = 0
-        self.retains_graph = self.reuses_graph = False
+        self.retains_graph, self.reuses_graph = False, reuses_graph
+        self.oldest_parents: dict[int, int] = {}  # by node: the first node that it leads back to
         self._sightings = sightings
         self._running: Call | None = None
         self._handles: list[Any] = []
@@ -85,6 +86,11 @@ class StepLog:
                 return
             self.retains_graph = retains_graph
             for node in nodes:
+                parents = (
+                    p for p, _ in node.next_functions if p and not tensors.writes_gradient(p)
+                )
+                orders = map(torch_private.node_order, (node, *parents))
+                self.oldest_parents[torch_private.node_order(node)] = min(orders)
                 saved = [place for t in torch_private.saved_by(node) if (place := place_of(t))]
                 hook = _node_hook(on_node, torch_private.node_order(node), saved)
                 self._handles.append(node.register_prehook(hook))

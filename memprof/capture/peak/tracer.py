@@ -78,7 +78,7 @@ class PeakTracer:
         self._last_peaks: dict[int, int] = {}
         self._logits_width: int | None = None
         self._extra_steps = self._heap_scans = 0
-        self._has_failed = False
+        self._has_failed = self._reuses_graph = False
 
     # A sampled step
 
@@ -87,7 +87,8 @@ class PeakTracer:
         if self._step_budget.is_left and self._moments():
             self.history.turn_on()
             self._sightings.forget()
-            self._log, self._evidence = StepLog(self._moments(), self._sightings), Evidence()
+            self._log = StepLog(self._moments(), self._sightings, self._reuses_graph)
+            self._evidence = Evidence()
             with self._step_budget.charged():  # the last step's gradients may be about to go
                 self._survey_state()
 
@@ -298,6 +299,7 @@ class PeakTracer:
     def _drop_log(self) -> None:
         if self._log is not None:
             self._log.backward_ends()
+            self._reuses_graph = self._log.reuses_graph
         self._log = None
 
     # Looking at the program

@@ -27,6 +27,7 @@ class Evidence:
     untrained_gradients: dict[str, list[Place]] = field(default_factory=dict)  # by model
     untrained_calls: dict[int, str] = field(default_factory=dict)  # models, by id
     unfused_optimizer: str | None = None
+    has_one_optimizer: bool = False  # with two, a graph or a gradient can serve the other's step
 
 
 @dataclass
@@ -110,6 +111,11 @@ class _Step:
             and (self.device, block.address) not in call.outputs
         ]
 
+    def passes_gradients(self, call: Call) -> bool:
+        """Whether its inputs need gradients, as those of a perceptual loss do."""
+        nodes = range(call.first_node, call.last_node)
+        return any(self.log.oldest_parents.get(node, node) < call.first_node for node in nodes)
+
     def freed_earlier(self, deaths: dict[Block, int]) -> dict[Block, list[Block]]:
         """Also drops their like from the step before, which lingered into this one."""
         kinds = {(block.stack, block.size) for block in deaths}
@@ -148,7 +154,11 @@ def _unused_variables(step: _Step) -> Iterator[_Change]:
 
 def _retained_graph(step: _Step) -> Iterator[_Change]:
     log = step.log
-    if not log.retains_graph or log.reuses_graph or not log.nodes:
+    if (
+        not log.retains_graph
+        or log.reuses_graph
+        or not (log.nodes and step.evidence.has_one_optimizer)
+    ):
         return
     starts = [node.start[step.device] for node in log.nodes]
     ends = [*starts[1:], step.phases.end_of(starts[-1] + 1)]
@@ -163,6 +173,8 @@ def _retained_graph(step: _Step) -> Iterator[_Change]:
 
 def _late_zero_grad(step: _Step) -> Iterator[_Change]:
     """The last step's gradients, dropped only after this step's forward had begun."""
+    if not step.evidence.has_one_optimizer:
+        return
     stale = [b for b in step.blocks if b.born <= step.start < b.died <= step.backward]
     gradients = [block for block in stale if step.naming.label(block).category == "gradients"]
     yield _Change("late_zero_grad", {b: [] for b in gradients}, sites=step.evidence.sites)
@@ -173,7 +185,7 @@ def _untrained_models(step: _Step) -> Iterator[_Change]:
     for name, places in step.evidence.untrained_gradients.items():
         gradients = [block for block in step.at(places) if step.is_resident(block)]
         calls = [c for c in step.calls if step.evidence.untrained_calls.get(c.module) == name]
-        saved = [block for call in calls for block in step.kept_by(call)]
+        saved = [b for call in calls if not step.passes_gradients(call) for b in step.kept_by(call)]
         if gradients:
             sites = step.sites_of(saved) or step.evidence.sites
             replaced: dict[Block, list[Block]] = {b: [] for b in (*gradients, *saved)}
