@@ -19,7 +19,10 @@
 #define MAX_DEPTH 192
 #define MAX_STACKS 16384
 #define MAX_FREED 65536
-#define LARGE_SHARE 32 /* a block is large from this fraction of the highest level so far */
+/* A block is large from this fraction of the highest level so far. Under the least size, taking
+ * its stack would cost too much beside the operator that fills it. */
+#define LARGE_SHARE 32
+#define LEAST_LARGE (1 << 20)
 #define NO_STACK (-1)
 
 /* ---- Live blocks: open addressing, keyed by address ---- */
@@ -206,7 +209,8 @@ static void *counted_alloc(size_t size) {
         /* A peak that comes only once is made of large blocks, or of those above the record. */
         int64_t bytes = (int64_t)size, level = __atomic_load_n(&current, __ATOMIC_RELAXED) + bytes;
         int16_t traced = (int16_t)tracing;
-        int may_peak = freed && (tracing_all || level > record || bytes >= record / LARGE_SHARE);
+        int is_large = bytes >= LEAST_LARGE && bytes >= record / LARGE_SHARE;
+        int may_peak = freed && (tracing_all || level > record || is_large);
         int32_t stack = traced || may_peak ? current_stack() : NO_STACK;
         remember((Block){(uintptr_t)memory, bytes, 0, stack, 0, traced});
     }
