@@ -245,7 +245,10 @@ class PeakTracer:
         found = max((level for level in used if level <= peak.bytes), default=0)
         pools = source.unallocated_in_pools if isinstance(source, CudaSource) else 0
         rest = peak.bytes - found - min(pools, peak.bytes - found)
-        is_whole = isinstance(source, CudaSource) and trace.first <= peak.start
+        # With all of the phase in the trace, what is missing can only be the allocator's rounding.
+        began = naming.phases.next_of(peak.phase, peak.start)
+        began = began if began <= peak.end else peak.start
+        is_whole = isinstance(source, CudaSource) and trace.first <= began
         if rest > peak.bytes * (0.2 if is_whole else 0.02):
             return None
         blocks = alive_at(trace.blocks, start + used.index(found)) if found else []
