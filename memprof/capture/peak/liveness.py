@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import itertools
 import re
 import types
 from collections.abc import Iterator
@@ -84,12 +83,15 @@ def _being_iterated(
     steps: list[dis.Instruction], effects: list[tuple[frozenset[str], frozenset[str]]], current: int
 ) -> Iterator[str]:
     """Variables in the heads of the running loops. An iterator holds them, and has no name."""
-    starts = (step.starts_line and getattr(step, "line_number", step.starts_line) for step in steps)
-    lines = list(itertools.accumulate(starts, lambda line, new: new or line))
+    lines, line = [], 0
+    for step in steps:  # from Python 3.13, `starts_line` is a flag and no longer the number
+        if step.starts_line:
+            line = getattr(step, "line_number", step.starts_line) or line
+        lines.append(line)
     for at, step in enumerate(steps[: current + 1]):
         if step.opname == "FOR_ITER" and step.argval > steps[current].offset:
             for before in reversed(range(at)):
-                if (lines[before] or 0) < (lines[at] or 0):
+                if lines[before] < lines[at]:
                     break
                 yield from effects[before][0]
 
