@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from overhead_worker import SIZES, TOOLS
+from overhead_worker import SIZES, TOOLS, USUAL_SIZES
 
 PEERS = {"stormlog": "stormlog==0.4.3", "traceml": "traceml-ai==0.5.0"}
 PEERS_HOME = Path(__file__).parent.parent / ".venv-peers"
@@ -79,23 +79,23 @@ def measure(python: str, tool: str, size: str, device: str) -> tuple[float, floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", choices=USUAL_SIZES)
     parser.add_argument("--only", default=",".join(TOOLS), help=f"of {', '.join(TOOLS)}")
-    parser.add_argument("--sizes", default=",".join(SIZES))
+    parser.add_argument("--sizes", help=f"of {', '.join(SIZES)}")
     parser.add_argument("--repeats", type=int, default=1, help="report the median and the range")
     args = parser.parse_args()
     for tool in args.only.split(","):
         python = peers_python() if tool in PEERS else sys.executable
-        for size in args.sizes.split(","):
+        for size in args.sizes.split(",") if args.sizes else USUAL_SIZES[args.device]:
             try:
                 results = [measure(python, tool, size, args.device) for _ in range(args.repeats)]
             except RuntimeError as error:
-                print(f"{tool:16} {size:6} failed: {error}", flush=True)
+                print(f"{tool:16} {size:12} failed: {error}", flush=True)
                 continue
             ratios, seconds = zip(*results, strict=True)
             spread = f" ({min(ratios):.3f} to {max(ratios):.3f})" if args.repeats > 1 else ""
             print(
-                f"{tool:16} {size:6} {statistics.median(ratios):.3f}x{spread}, "
+                f"{tool:16} {size:12} {statistics.median(ratios):.3f}x{spread}, "
                 f"of a {statistics.median(seconds) * 1000:.0f} ms step",
                 flush=True,
             )

@@ -15,11 +15,18 @@ Step = Callable[[], None]
 class Size(NamedTuple):
     layers: int
     width: int
+    batch: int
     length: int
     steps: int
 
 
-SIZES = {"10ms": Size(2, 64, 32, 1200), "200ms": Size(4, 256, 128, 80)}
+SIZES = {
+    "10ms": Size(2, 64, 4, 32, 1200),
+    "200ms": Size(4, 256, 4, 128, 80),
+    "launch-bound": Size(12, 768, 4, 128, 400),  # a GPU waits for the host
+    "gpu-bound": Size(12, 768, 16, 1024, 60),
+}
+USUAL_SIZES = {"cpu": ["10ms", "200ms"], "cuda": ["launch-bound", "gpu-bound"]}
 
 
 def inside(make_context: Callable[[], Any], step: Step) -> Step:
@@ -138,7 +145,7 @@ def main(tool: str, size_name: str, device: str, leak: str = "") -> None:
     shape = {"n_layer": size.layers, "n_embd": size.width, "n_head": 4, "vocab_size": 1000}
     model = GPT2LMHeadModel(GPT2Config(use_cache=False, **shape)).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    tokens = torch.randint(1000, (4, size.length), device=device)
+    tokens = torch.randint(1000, (size.batch, size.length), device=device)
     kept = []
 
     def step() -> None:

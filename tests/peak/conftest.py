@@ -1,18 +1,25 @@
+import gc
 import runpy
 import textwrap
 
 import pytest
+from null_gpu.plugin import BOTH
 
 import memprof
 
 HEADER = "import copy\nimport torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.null_gpu)])
+@pytest.fixture(params=["cpu", *BOTH])
 def device(request):
-    if request.param == "cuda":
+    if request.param == "null":
         request.getfixturevalue("null_gpu")(capacity=8 << 30)
-    return request.param
+    if request.param == "gpu":
+        import torch
+
+        gc.collect()
+        torch.cuda.empty_cache()
+    return "cpu" if request.param == "cpu" else "cuda"
 
 
 @pytest.fixture
