@@ -9,7 +9,7 @@ from memprof.recording.model import DeviceSeries
 from memprof.recording.schema import Site, TracedStep, WhatIf
 
 LEAST_SHARE = 0.03  # of the peak
-# By cause: what is there, and what to change. The last three are trade-offs, and say their price.
+# By cause: what is there, and what to change. Trade-offs say their price.
 _WORDING = {
     "kept_outputs": (
         "`{holder}` keeps {size} alive through backward, and the program does not read it again.",
@@ -19,6 +19,10 @@ _WORDING = {
         "`{holder}` holds {size} that the program does not read again.",
         "`del {holder}` after its last use.",
     ),
+    "pinned_base": (
+        "`{holder}` is a small slice, and keeps all {size} of the tensor that it was cut from.",
+        "Keep a copy of the slice instead: add `.clone()` where it is cut.",
+    ),
     "retain_graph": (
         "Backward keeps {size} of activations, and no second backward was seen to use them.",
         "Remove `retain_graph=True`.",
@@ -27,6 +31,10 @@ _WORDING = {
         "The last step's gradients, {size}, stay alive through forward.",
         "Call `optimizer.zero_grad()` right after `optimizer.step()`. In Lightning, "
         "do so in your module's `optimizer_step`.",
+    ),
+    "zeroed_gradients": (
+        "The gradients, {size}, are never freed, so they stay alive through forward.",
+        "Call `optimizer.zero_grad(set_to_none=True)` right after `optimizer.step()`.",
     ),
     "untrained_gradients": (
         "A {module} gets gradients, {size}, that no optimizer applies.",
@@ -47,6 +55,29 @@ _WORDING = {
         "{module}'s update makes {size} of temporary copies.",
         'Pass `fused=True` to {module}, or set `optim="adamw_torch_fused"` in Trainer. Results can '
         "differ in the last bits.",
+    ),
+    "8bit_optimizer": (
+        "{module}'s moments would take {size} less in 8 bits.",
+        'Use `bitsandbytes.optim.{module}8bit`, or set `optim="adamw_bnb_8bit"` in Trainer. The '
+        "moments are then rounded, and its checkpoints do not load into {module}.",
+    ),
+    "attention_scores": (
+        "Attention's scores for every pair of positions take {size}.",
+        "Use `torch.nn.functional.scaled_dot_product_attention`: in transformers, "
+        '`attn_implementation="sdpa"`, and for `nn.MultiheadAttention`, `need_weights=False`. '
+        "The attention weights can then not be read.",
+    ),
+    "attention_mask": (
+        "Attention's masks take {size}.",
+        "If the mask is only causal, pass `is_causal=True` in its place. For padding or packing, "
+        'use a kernel that takes lengths, as `attn_implementation="flash_attention_2"` does in '
+        "transformers; it needs the flash-attn package and 16-bit precision.",
+    ),
+    "mixed_precision": (
+        "The {size} of activations that backward needs are all float32.",
+        'Run forward and the loss under `torch.autocast("cuda", torch.bfloat16)`, or set '
+        '`bf16=True` in Trainer or `precision="bf16-mixed"` in Lightning. Products are then less '
+        "precise. Before Ampere, use float16 with a `GradScaler`.",
     ),
 }
 

@@ -125,7 +125,7 @@ class AcceleratorSource:
     def traced_blocks(self, sample: Iterable[int] = ()) -> None:
         """There are none."""
 
-    def keep_trace(self, on: bool) -> None:
+    def keep_trace(self, on: bool, whole_step: bool) -> None:
         """There are no events to keep."""
 
     def trace_since(self, moment: int) -> None:

@@ -67,7 +67,7 @@ class CpuSource:
         """From now on, keeps the latest freed blocks, and the stacks of those that may peak."""
         self._counter.keep_freed()
 
-    def keep_trace(self, on: bool) -> None:
+    def keep_trace(self, on: bool, whole_step: bool) -> None:
         self._counter.trace_all(on)
 
     def trace_since(self, moment: int) -> Trace | None:
@@ -133,7 +133,7 @@ class HeapScanSource:
     def traced_blocks(self, sample: Iterable[int] = ()) -> None:
         """There are none."""
 
-    def keep_trace(self, on: bool) -> None:
+    def keep_trace(self, on: bool, whole_step: bool) -> None:
         """There are no events to keep."""
 
     def trace_since(self, moment: int) -> None:

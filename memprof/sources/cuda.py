@@ -217,10 +217,10 @@ class CudaSource:
         self.blocks_with_stacks = len(blocks)
         return blocks
 
-    def keep_trace(self, on: bool) -> None:
+    def keep_trace(self, on: bool, whole_step: bool) -> None:
         if self.has_trace:
             self._keeps_trace = on
-            self.devices.history.keep_trace(on)
+            self.devices.history.keep_trace(on, whole_step)
 
     def trace_since(self, moment: int) -> Trace | None:
         """The user's own history may hold millions of events, so only ours is read."""

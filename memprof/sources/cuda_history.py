@@ -13,23 +13,25 @@ from memprof.sources import torch_private
 from memprof.sources.source import Blocks, Stack
 
 MOST_EVENTS = 32_768  # about three for each allocation
+MOST_EVENTS_OF_A_STEP = 8 * MOST_EVENTS
 # A user's history has C++ frames too, by default. Without debug information their line is 0.
 _NOT_PYTHON = ("??", ".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".S")
-_OFF = (False, False)
+_OFF = (False, 0)
 
 
 class MemoryHistory:
     """torch's memory history: one setting for the process, ours only while the user has none."""
 
     def __init__(self) -> None:
-        self._wanted = self._ours = _OFF  # stacks, events
-        self._stacks = self._events = self._trace = False  # each has its own user
+        self._wanted = self._ours = _OFF  # stacks, and how many events
+        self._stacks = self._events = False  # each has its own user
+        self._trace = 0  # events, with stacks
         self._switching = False
         self._patches = Patches()
 
     @property
     def has_events(self) -> bool:
-        return self._ours[1]
+        return self._ours[1] > 0
 
     @property
     def is_users(self) -> bool:
@@ -43,16 +45,16 @@ class MemoryHistory:
         self._events = on
         self._update()
 
-    def keep_trace(self, on: bool) -> None:
+    def keep_trace(self, on: bool, whole_step: bool) -> None:
         """Both stacks and events."""
-        self._trace = on
+        self._trace = on * (MOST_EVENTS_OF_A_STEP if whole_step else MOST_EVENTS)
         self._update()
 
     def stop(self) -> None:
         if on_heartbeat_thread() and self._ours != _OFF:  # the switch takes the allocator's lock
             gc.callbacks.append(self._stop_on_main_thread)
         else:
-            self._stacks = self._events = self._trace = False
+            self._stacks, self._events, self._trace = False, False, 0
             self._update()
 
     def _stop_on_main_thread(self, stage: str, info: dict[str, int]) -> None:
@@ -61,7 +63,7 @@ class MemoryHistory:
             self.stop()
 
     def _update(self) -> None:
-        wanted = (self._stacks or self._trace, self._events or self._trace)
+        wanted = (self._stacks or self._trace > 0, max(self._events * MOST_EVENTS, self._trace))
         if wanted == self._wanted:
             return
         if self._wanted == _OFF:
@@ -72,17 +74,16 @@ class MemoryHistory:
         if wanted == _OFF:
             self._patches.undo()
 
-    def _switch(self, wanted: tuple[bool, bool]) -> None:
+    def _switch(self, wanted: tuple[bool, int]) -> None:
         # A forked child has the parent's setting, but must not touch CUDA.
         if wanted == self._ours or not torch.cuda.is_initialized():
             return
         if self._ours != _OFF:
             self._unpatched(torch_private.stop_cuda_history)
             self._ours = _OFF
-        if wanted != _OFF and not self.is_users:
-            stacks, events = wanted
-            if self._unpatched(torch_private.start_cuda_history, stacks, MOST_EVENTS * events):
-                self._ours = wanted
+        may_start = wanted != _OFF and not self.is_users
+        if may_start and self._unpatched(torch_private.start_cuda_history, *wanted):
+            self._ours = wanted
 
     def _unpatched(self, call: Callable[..., Any], *args: Any) -> Any:
         self._switching = True

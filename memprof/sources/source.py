@@ -72,8 +72,11 @@ class Source(Protocol):
         Where listing them all would cost too much, only those at the addresses in `sample`.
         """
 
-    def keep_trace(self, on: bool) -> None:
-        """Start or stop keeping every allocation, with its stack, for `trace_since`."""
+    def keep_trace(self, on: bool, whole_step: bool) -> None:
+        """Start or stop keeping every allocation, with its stack, for `trace_since`.
+
+        With `whole_step`, many more are remembered, at a cost in host memory.
+        """
 
     def trace_since(self, moment: int) -> Trace | None:
         """The live blocks and those freed since `moment`, as far back as they are remembered."""

@@ -48,13 +48,19 @@ def _saved_names(node_type: type) -> tuple[str, ...]:
 
 def saved_by(node: Any) -> Iterator[Any]:
     """What a node saved, still packed: unpacking would run hooks and recompute checkpoints."""
+    for _, contents in saved_by_name(node):
+        yield from contents
+
+
+def saved_by_name(node: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Each as its data and the hook that unpacks it, under the operator's name for it."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
         try:
             saved = getattr(node, name)
         except RuntimeError:  # freed by backward
             continue
         for item in saved if isinstance(saved, tuple) else (saved,):
-            yield from contents_of_saved(item)
+            yield name.removeprefix("_raw_saved_"), (*contents_of_saved(item), None, None)[:2]
 
 
 def is_saved_tensor(kind: type) -> bool:
@@ -85,6 +91,23 @@ def version_of(tensor: Any) -> int | None:
     """Rises with each change in place."""
     with no_torch_function():
         return getattr(tensor, "_version", None)
+
+
+def alone_keeps_storage(tensor: Any) -> bool:
+    """Whether no other tensor, variable or graph keeps this one's storage. False if unknown."""
+    if _find("_C._storage_Use_Count") is None:
+        return False
+    # The counts differ between versions, so they are compared with those of a fresh tensor.
+    with torch.inference_mode(False):
+        fresh = torch.empty(2, device="meta")
+        fresh = fresh if tensor._base is None else fresh[:1]
+    return _references(tensor) == _references(fresh)
+
+
+def _references(tensor: Any) -> tuple[int, ...]:
+    storage, base = tensor.untyped_storage(), tensor._base
+    to_base = () if base is None else (base._use_count(), sys.getrefcount(base))
+    return _find("_C._storage_Use_Count")(storage._cdata), *to_base
 
 
 def tensor_hooks(tensor: Any) -> Any:

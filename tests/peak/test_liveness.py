@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from memprof.capture.peak.liveness import dead_names
+from memprof.capture.peak.what_ifs.liveness import dead_names
 
 PROGRAMS = {
     "never read again": ("x = 1\nprint(x)\nhere()", True),

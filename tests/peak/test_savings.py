@@ -62,6 +62,45 @@ TEACHER = BOTH.replace("# before the loop", "teacher = Model()").replace(
 )
 PERCEPTUAL = "teacher(model(torch.randn(4, 128)))"
 ALIASED = LANGUAGE_MODEL.replace('outputs["loss"]', 'outputs["loss"]; logits = outputs["logits"]')
+ZEROED = BOTH.replace("zero_grad()", "zero_grad(set_to_none=False)").replace("AdamW", "SGD")
+ACCUMULATING = TALL.replace(
+    "        loss = model", "      for _ in range(3):\n        loss = model"
+)
+ACCUMULATING = ACCUMULATING.replace("        optimizer.", "      optimizer.")
+SLICED = TALL.replace("# before the loop", "first = torch.randn(65536, 32)[:8]").replace(
+    ".mean()", ".mean() + first.sum()"
+)
+POOLED = TALL.replace(
+    "loss = model(",
+    "pooled = torch.randn(64, 1024, 32)[:, 0]\n        loss = pooled.sum() + model(",
+).replace("optimizer.step()", "optimizer.step(); pooled.sum()")
+ATTENTION = """
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
+        def forward(self, x):
+            q, k, v = self.qkv(x).view(2, 256, 3, 2, 16).permute(2, 0, 3, 1, 4)
+            mixed = (q @ k.mT / 4).softmax(-1) @ v
+            return self.out(mixed.transpose(1, 2).flatten(2))
+    model = nn.Sequential(*(Attention() for _ in range(4)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(4):
+        model(torch.randn(2, 256, 32)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+SCORES, KERNEL = "(q @ k.mT / 4).softmax(-1) @ v", "F.scaled_dot_product_attention(q, k, v, MASK)"
+MASK = "torch.ones(2, 1, 256, 256, dtype=torch.bool).tril_()"
+ENCODER = TALL.replace("block() for", "nn.TransformerEncoderLayer(32, 2, 128) for").replace(
+    "2048, 32", "64, 32, 32"
+)
+CONVOLUTIONS = TALL.replace(
+    "nn.Linear(32, 4 * 32), nn.GELU(), nn.Linear(4 * 32, 32)",
+    "nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()",
+).replace("2048, 32", "8, 32, 64, 64")
+AUTOCAST = ("loss = model(", 'with torch.autocast("cuda", torch.bfloat16): loss = model(')
+ONLY_ON_A_GPU = ("8bit_optimizer", "mixed_precision")
 
 # The program, the cause, a part of the fix, and the fix as a change to the program's text.
 CASES = {
@@ -103,6 +142,37 @@ CASES = {
         "checkpoint(",
         ("layer(x)", "checkpoint(layer, x, use_reentrant=False)"),
     ),
+    "checkpointing, with accumulation": (
+        ACCUMULATING,
+        "checkpointing",
+        "checkpoint(",
+        ("layer(x)", "checkpoint(layer, x, use_reentrant=False)"),
+    ),
+    "zeros for gradients": (ZEROED, "zeroed_gradients", "set_to_none=True", ("=False", "=True")),
+    "a slice from set-up": (SLICED, "pinned_base", ".clone()", ("[:8]", "[:8].clone()")),
+    "a slice in each step": (POOLED, "pinned_base", ".clone()", ("[:, 0]", "[:, 0].clone()")),
+    "attention's scores": (
+        ATTENTION,
+        "attention_scores",
+        "scaled_dot_product_attention",
+        (SCORES, KERNEL.replace("MASK", "None")),
+    ),
+    "attention's mask": (
+        ATTENTION.replace(SCORES, KERNEL.replace("MASK", MASK)),
+        "attention_mask",
+        "is_causal=True",
+        (MASK, "is_causal=True"),
+    ),
+    "autocast": (TALL, "mixed_precision", "torch.autocast", AUTOCAST),
+    "autocast, with norms and attention": (ENCODER, "mixed_precision", "torch.autocast", AUTOCAST),
+    "autocast, with convolutions": (CONVOLUTIONS, "mixed_precision", "torch.autocast", AUTOCAST),
+    "autocast, with accumulation": (ACCUMULATING, "mixed_precision", "torch.autocast", AUTOCAST),
+    "8 bits": (
+        WIDE,
+        "8bit_optimizer",
+        "bitsandbytes.optim.AdamW8bit",
+        ("torch.optim.AdamW", "__import__('bitsandbytes').optim.AdamW8bit"),
+    ),
     "the loss": (
         LANGUAGE_MODEL,
         "chunked_loss",
@@ -123,8 +193,13 @@ def savings(peak, cause):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_peak_falls_by_what_was_promised_and_it_is_not_offered_again(peak_of, name):
+def test_the_peak_falls_by_what_was_promised_and_it_is_not_offered_again(peak_of, device, name):
     program, cause, fix, (old, new) = CASES[name]
+    if device == "cpu" and cause in ONLY_ON_A_GPU:
+        assert savings(peak_of(program), cause) == []
+        return
+    if cause == "8bit_optimizer":
+        pytest.importorskip("bitsandbytes")
 
     before, after = peak_of(program), peak_of(program.replace(old, new))
 
@@ -160,6 +235,28 @@ NEEDED = {
         .replace("AdamW(model.parameters())", "SGD([nn.Parameter(torch.ones(1))])")
         .replace("# before the loop", "second = torch.optim.AdamW(model.parameters())"),
         "retain_graph",
+    ),
+    "a slice whose base is read too": (
+        SLICED.replace(
+            "first = torch.randn(65536, 32)[:8]", "first = (data := torch.randn(65536, 32))[:8]"
+        ).replace("# after the loop", "data.sum()"),
+        "pinned_base",
+    ),
+    "slices that cover their base": (
+        SLICED.replace(
+            "first = torch.randn(65536, 32)[:8]", "first, *rest = torch.randn(65536, 32).chunk(64)"
+        ).replace("# after the loop", "len(rest)"),
+        "pinned_base",
+    ),
+    "attention weights that are kept": (
+        ATTENTION.replace(
+            SCORES, "(weights := (q @ k.mT / 4).softmax(-1)) @ v; self.seen = weights"
+        ),
+        "attention_scores",
+    ),
+    "gradients that micro-batches add to": (
+        ACCUMULATING.replace("zero_grad()", "zero_grad(set_to_none=False)"),
+        "zeroed_gradients",
     ),
     "a graph that is walked twice": (
         RETAINED.replace("optimizer.step()", "loss.backward(); optimizer.step()"),

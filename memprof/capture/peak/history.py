@@ -17,7 +17,7 @@ class HistorySwitch:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._budget = Budget()
-        self.is_on = self._is_affordable = False
+        self.is_on = self._is_affordable = self._follows_step = False
         self._entered: Counter[str] = Counter()
         self._shares: deque[float] = deque(maxlen=8)
         self._step_ended_at = time.monotonic()
@@ -28,6 +28,11 @@ class HistorySwitch:
         if self._budget.is_left:
             self._switch(True)
 
+    def follow_step(self) -> None:
+        """As `turn_on`, with room for all of a long step."""
+        self._follows_step = True
+        self.turn_on()
+
     def phase_began(self, phase: str) -> None:
         if self._entered[phase] < FIRST_TIMES:
             self._entered[phase] += 1
@@ -35,10 +40,12 @@ class HistorySwitch:
 
     def batch_began(self) -> None:
         """An evaluation can be long, so its cost is checked as it goes."""
+        self._follows_step = False
         if self.is_on and not self._is_affordable:
             self._switch(self._budget.is_left)
 
     def step_ended(self, is_wanted: bool) -> None:
+        self._follows_step = False
         now, allocations = time.monotonic(), self._allocations()
         cost = (allocations - self._at_step_end) * SECONDS_PER_ALLOCATION
         self._shares.append(cost / max(now - self._step_ended_at, 1e-9))
@@ -55,7 +62,7 @@ class HistorySwitch:
             self._budget.charge(max(allocations - self._charged_until, 0) * SECONDS_PER_ALLOCATION)
         self.is_on, self._charged_until = on, allocations
         for source in self._meter.sources.values():
-            source.keep_trace(on)
+            source.keep_trace(on, self._follows_step)
 
     def _allocations(self) -> int:
         return sum(now.allocations for now in self._meter.latest.values())

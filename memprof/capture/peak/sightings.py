@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from torch.nn import Parameter
+
 from memprof.capture.core import tensors
 from memprof.sources import torch_private
 from memprof.sources.source import Block, Stack
@@ -30,9 +32,9 @@ IN_GRAPH = ""  # in place of a holder, for a tensor that only an autograd graph 
 _VARIES: Any = object()  # in place of a field on which one stack's blocks disagree
 
 
-def place_of(tensor: Any) -> tuple[str, int] | None:
+def place_of(tensor: Any, with_parameters: bool = False) -> tensors.StorageKey | None:
     """A plain tensor's device and block. Asking for its storage would add a reference to it."""
-    if type(tensor) is not tensors.Tensor:
+    if type(tensor) is not tensors.Tensor and not (with_parameters and type(tensor) is Parameter):
         return None
     with contextlib.suppress(RuntimeError):  # sparse, nested or wrapped by a transform
         offset = tensor.storage_offset() * tensor.element_size()

@@ -1,15 +1,20 @@
 """What happens when, in a traced step: module calls, and the autograd nodes of its backward."""
 
+import functools
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from memprof.capture.core import tensors
+from memprof.capture.core.attributes import class_name
+from memprof.capture.core.tensors import StorageKey
 from memprof.capture.peak.sightings import Moments, Sightings, form_of, place_of
 from memprof.sources import torch_private
 
 MOST_NODES = 20_000
-Place = tuple[str, int]
+_SUFFIX = re.compile(r"Backward\d+$")  # of the nodes of torch's own operators
 
 
 @dataclass(eq=False)
@@ -22,7 +27,7 @@ class Call:
     first_node: int
     end: Moments = field(default_factory=dict)
     last_node: int = 0  # the first that is not its own
-    outputs: list[Place] = field(default_factory=list)
+    outputs: list[StorageKey] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -30,7 +35,32 @@ class NodeRun:
     start: Moments
     number: int
     gradient_bytes: int  # as large as what the node's operator returned in forward
-    saved: list[Place]
+
+
+class Saved(NamedTuple):
+    """A tensor that a node keeps for backward."""
+
+    name: str  # of the operator's argument or result
+    place: StorageKey
+    shape: tuple[int, ...]
+    dtype: str | None
+    producer: int | None  # the node that made it, if that is another one
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_result(self) -> bool:
+        return self.name.startswith(("result", "output", "log_sumexp", "logsumexp"))
+
+
+class GraphNode(NamedTuple):
+    kind: str  # its operator, as in "Addmm"
+    parents: list[int]
+    reads_weight: bool
+    saved: list[Saved]
+    is_opaque: bool  # compiled, checkpointed or written in Python
 
 
 class StepLog:
@@ -42,10 +72,11 @@ class StepLog:
         # Each time a call begins or ends: when, the next node's number, and the call now running.
         self.turns: list[tuple[Moments, int, Call | None]] = []
         self.nodes: list[NodeRun] = []
-        self.logits: tuple[Place, tuple[int, ...]] | None = None
+        self.logits: tuple[StorageKey, tuple[int, ...]] | None = None
         self.backwards = self.calls_with_logits = 0
         self.retains_graph, self.reuses_graph = False, reuses_graph
-        self.oldest_parents: dict[int, int] = {}  # by node: the first node that it leads back to
+        self.graph: dict[int, GraphNode] = {}  # by number
+        self.added_to_gradients: dict[StorageKey, Moments] = {}  # those that were there already
         self._sightings = sightings
         self._running: Call | None = None
         self._handles: list[Any] = []
@@ -75,43 +106,54 @@ class StepLog:
     def backward_begins(
         self, roots: Any, retains_graph: bool, on_node: Callable[..., None]
     ) -> None:
-        """`on_node` is called as each node runs, with its number, saved tensors and gradients."""
+        """As each node runs, `on_node` is called with what to note, and the node's gradients."""
         self.backwards += 1
         with torch_private.no_torch_function():
-            nodes = [n for n in tensors.graph_nodes(roots) if not tensors.writes_gradient(n)]
+            everything = list(tensors.graph_nodes(roots))
+            nodes = [node for node in everything if not tensors.writes_gradient(node)]
             oldest = min(map(torch_private.node_order, nodes), default=self._oldest_own_node)
             self.reuses_graph |= oldest < self._oldest_own_node
             self._oldest_own_node = torch_private.next_node_order()
             if self.backwards > 1 or len(nodes) > MOST_NODES:
                 return
             self.retains_graph = retains_graph
-            for node in nodes:
-                parents = (
-                    p for p, _ in node.next_functions if p and not tensors.writes_gradient(p)
-                )
-                orders = map(torch_private.node_order, (node, *parents))
-                self.oldest_parents[torch_private.node_order(node)] = min(orders)
-                saved = [place for t in torch_private.saved_by(node) if (place := place_of(t))]
-                hook = _node_hook(on_node, torch_private.node_order(node), saved)
-                self._handles.append(node.register_prehook(hook))
-
-    def node_runs(self, number: int, saved: list[Place], gradients: Any, now: Moments) -> None:
-        self._sightings.add_tensors(gradients, now)
-        with torch_private.no_torch_function():
-            size = max((form_of(g)[0] for g in gradients if place_of(g)), default=0)
-        self.nodes.append(NodeRun(now, number, size, saved))
+            for node in everything:
+                if not tensors.writes_gradient(node):
+                    self.graph[number := torch_private.node_order(node)] = _describe(node)
+                    note = functools.partial(self._node_runs, number)
+                elif place := place_of(tensors.grad_of(node.variable)):
+                    note = functools.partial(self._gradient_arrives, place)
+                else:
+                    continue
+                self._handles.append(node.register_prehook(functools.partial(on_node, note)))
 
     def backward_ends(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
+    def _node_runs(self, number: int, gradients: Any, now: Moments) -> None:
+        self._sightings.add_tensors(gradients, now)
+        with torch_private.no_torch_function():
+            size = max((form_of(g)[0] for g in gradients if place_of(g)), default=0)
+        self.nodes.append(NodeRun(now, number, size))
 
-def _node_hook(on_node: Callable[..., None], number: int, saved: list[Place]) -> Any:
-    @torch_private.never_compiled
-    def hook(gradients: Any) -> None:
-        on_node(number, saved, gradients)
+    def _gradient_arrives(self, place: StorageKey, gradients: Any, now: Moments) -> None:
+        self.added_to_gradients[place] = now
 
-    return hook
+
+def _describe(node: Any) -> GraphNode:
+    inputs = [parent for parent, _ in node.next_functions if parent is not None]
+    parents = [torch_private.node_order(p) for p in inputs if not tensors.writes_gradient(p)]
+    kind, is_torchs_own = _SUFFIX.subn("", class_name(type(node)))
+    saved, is_packed = [], False
+    for name, (tensor, unpack) in torch_private.saved_by_name(node):
+        is_packed |= unpack is not None
+        if place := place_of(tensor, with_parameters=True):
+            label, source = form_of(tensor)[1], tensors.grad_fn_of(tensor)
+            producer = None if source is None else torch_private.node_order(source)
+            saved.append(Saved(name, place, label.shape or (), label.dtype, producer))
+    is_opaque = is_packed or not (is_torchs_own or kind == "CopySlices")
+    return GraphNode(kind, parents, len(parents) < len(inputs), saved, is_opaque)
 
 
 def _are_logits(name: str, tensor: Any) -> bool:

@@ -1,7 +1,7 @@
 """Looks at the program's objects, to label the blocks that are alive just now."""
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ def survey_heap(
     moments: Moments,
     unused: frozenset[tuple[str, str]] = frozenset(),
     finished: list[types.FrameType] | None = None,
+    on_held: Callable[[tensors.StorageKey, Any, str], None] | None = None,
 ) -> HeapScan:
     """Labels every other tensor within reach, with its holder unless that is a graph."""
 
@@ -44,6 +45,8 @@ def survey_heap(
         if not tensor.is_nested:
             size, form = form_of(tensors.local_part(tensor))
             seen.add(key, moments, size, form._replace(holder=holder or IN_GRAPH))
+            if holder and on_held:
+                on_held(key, tensor, holder)
 
     with collector_paused():
         return scan_heap(state, set(), on_tensor, unused, finished or [])

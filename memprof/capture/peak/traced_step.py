@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from memprof.capture.peak.naming import Naming, key_of, merged
 from memprof.capture.peak.timeline import levels
-from memprof.capture.peak.what_ifs import Evidence, what_ifs
+from memprof.capture.peak.what_ifs.evidence import Evidence
+from memprof.capture.peak.what_ifs.replay import what_ifs
 from memprof.recording.schema import Lifetime, PhaseStart, Tensors, TracedStep
 from memprof.sources.source import Block
 

@@ -11,15 +11,14 @@ from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import END, PEAK, Interval, Meter
 from memprof.capture.core.model_state import ModelState
 from memprof.capture.core.models import Models
-from memprof.capture.peak.evidence import gather_evidence
 from memprof.capture.peak.history import HistorySwitch
 from memprof.capture.peak.naming import Naming
 from memprof.capture.peak.sightings import Lessons, Moments, Sightings
-from memprof.capture.peak.step_log import Place, StepLog
+from memprof.capture.peak.step_log import StepLog
 from memprof.capture.peak.survey import survey_heap, survey_state
 from memprof.capture.peak.timeline import Marks, alive_at, levels
 from memprof.capture.peak.traced_step import describe_step
-from memprof.capture.peak.what_ifs import Evidence
+from memprof.capture.peak.what_ifs.evidence import Evidence, gather_evidence
 from memprof.common.budget import Budget
 from memprof.common.units import KIB
 from memprof.recording.schema import Inventory, Tensors
@@ -85,7 +84,7 @@ class PeakTracer:
     def step_began(self) -> None:
         self._drop_log()
         if self._step_budget.is_left and self._moments():
-            self.history.turn_on()
+            self.history.follow_step()
             self._sightings.forget()
             self._log = StepLog(self._moments(), self._sightings, self._reuses_graph)
             self._evidence = Evidence()
@@ -119,12 +118,8 @@ class PeakTracer:
                     self._survey_state()
 
     @torch_private.never_compiled
-    def _on_node(self, number: int, saved: list[Place], gradients: Any) -> None:
-        self.boundary.run(self._node_runs, number, saved, gradients)
-
-    def _node_runs(self, number: int, saved: list[Place], gradients: Any) -> None:
-        if self._log is not None:
-            self._log.node_runs(number, saved, gradients, self._moments(self._meter.read()))
+    def _on_node(self, note: Callable[[Any, Moments], None], gradients: Any) -> None:
+        self.boundary.run(lambda: note(gradients, self._moments(self._meter.read())))
 
     # Any step
 

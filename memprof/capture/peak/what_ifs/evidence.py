@@ -1,6 +1,7 @@
 """Gathers what the what-ifs need from the program's objects, as a traced backward begins."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,39 +10,81 @@ from memprof.capture.core import tensors
 from memprof.capture.core.attributes import all_instances, class_name, instance_dict
 from memprof.capture.core.models import Models, optimized_by, parameters_of
 from memprof.capture.core.stacks import calling_sites, current_stack
+from memprof.capture.core.tensors import StorageKey
 from memprof.capture.holders import roots
-from memprof.capture.peak.liveness import unused_variables
 from memprof.capture.peak.sightings import Moments, Sightings, place_of
-from memprof.capture.peak.step_log import Place
 from memprof.capture.peak.survey import survey_heap, survey_state
-from memprof.capture.peak.what_ifs import Evidence
+from memprof.capture.peak.what_ifs.liveness import unused_variables
+from memprof.recording.schema import Site
 from memprof.sources import torch_private
 
-_CAN_BE_FUSED = (torch.optim.Adam, torch.optim.AdamW)
+SMALL_SLICE = 1 / 16  # of its base
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
+@dataclass
+class Evidence:
+    """What the program's objects showed as the step's first backward began."""
+
+    moments: Moments = field(default_factory=dict)
+    sites: list[Site] = field(default_factory=list)  # the call of backward
+    unused: dict[str, list[StorageKey]] = field(default_factory=dict)  # by the variables to delete
+    slices: dict[str, dict[StorageKey, int]] = field(default_factory=dict)  # their bytes, by holder
+    held: set[StorageKey] = field(default_factory=set)  # by anything but a graph
+    trained_gradients: set[StorageKey] = field(default_factory=set)  # each with a block of its own
+    untrained_gradients: dict[str, list[StorageKey]] = field(default_factory=dict)  # by model
+    untrained_calls: dict[int, str] = field(default_factory=dict)  # models, by id
+    adam: str | None = None
+    adam_moments: dict[StorageKey, int] = field(default_factory=dict)  # their numbers of items
+    unfused_optimizer: str | None = None
+    has_one_optimizer: bool = False  # with two, a graph or a gradient can serve the other's step
 
 
 def gather_evidence(models: Models, row: int, seen: Sightings, moments: Moments) -> Evidence:
     evidence = Evidence(moments, calling_sites(current_stack()))
     state = survey_state(models, row, seen, moments)
     unused = unused_variables(roots.running_frames())
-    scan = survey_heap(state, seen, moments, unused)
+
+    def note_slice(place: StorageKey, tensor: Any, holder: str) -> None:
+        size = tensors.own_bytes(tensor)
+        is_small = place_of(tensor) and size <= SMALL_SLICE * tensor.untyped_storage().nbytes()
+        if is_small and torch_private.alone_keeps_storage(tensor):
+            evidence.slices.setdefault(holder, {})[place] = size
+
+    scan = survey_heap(state, seen, moments, unused, on_held=note_slice)
     evidence.held = scan.reached.keys() - scan.only_in_graphs
     with torch_private.no_torch_function():
         if scan.complete:
             evidence.unused = _with_aliases(scan.only_in_unused, unused)
         if not models.zero_wrappers(row):
             _find_untrained(evidence, models.modules(row), models.optimizers(row))
+            for optimizer in models.optimizers(row):
+                _describe_optimizer(evidence, optimizer)
     evidence.has_one_optimizer = len(models.optimizers(row)) == 1
-    for optimizer in models.optimizers(row):
-        groups = instance_dict(optimizer).get("param_groups", ())
-        if type(optimizer) in _CAN_BE_FUSED and not any(group.get("fused") for group in groups):
-            evidence.unfused_optimizer = class_name(type(optimizer))
     return evidence
 
 
+def _describe_optimizer(evidence: Evidence, optimizer: Any) -> None:
+    for gradient in map(tensors.grad_of, optimized_by(optimizer)):
+        # A view into a bucket of DDP's or FSDP's is not freed by dropping it.
+        if (place := place_of(gradient)) and torch_private.alone_keeps_storage(gradient):
+            evidence.trained_gradients.add(place)
+    if type(optimizer) not in _ADAMS:
+        return
+    attributes, evidence.adam = instance_dict(optimizer), class_name(type(optimizer))
+    groups = attributes.get("param_groups", ())
+    if not any(group.get("fused") for group in groups):
+        evidence.unfused_optimizer = evidence.adam
+    if not any(group.get("amsgrad") for group in groups):  # which has no 8-bit form
+        for entry in list(attributes.get("state", {}).values()):
+            for moment in (entry.get("exp_avg"), entry.get("exp_avg_sq")):
+                if moment is not None and (place := place_of(moment)):
+                    evidence.adam_moments[place] = moment.numel()
+
+
 def _with_aliases(
-    by_variable: dict[tuple[str, str], list[Place]], unused: frozenset[tuple[str, str]]
-) -> dict[str, list[Place]]:
+    by_variable: dict[tuple[str, str], list[StorageKey]], unused: frozenset[tuple[str, str]]
+) -> dict[str, list[StorageKey]]:
     """Deleting `outputs` frees nothing while `logits` names a part of it, so list them both."""
     owners = {place: variable for variable, places in by_variable.items() for place in places}
     names = defaultdict(list, {variable: [variable[1]] for variable in by_variable})
@@ -77,5 +120,5 @@ def _find_untrained(evidence: Evidence, modules: list[Any], optimizers: list[Any
             evidence.untrained_calls[id(module)] = name
 
 
-def _gradients_of(module: Any) -> list[Place]:
+def _gradients_of(module: Any) -> list[StorageKey]:
     return [place for p in parameters_of(module) if (place := place_of(tensors.grad_of(p)))]
