@@ -1,6 +1,5 @@
 """Attention that keeps a value for every pair of positions: its scores, or its mask."""
 
-import math
 from collections.abc import Iterator
 
 from memprof.capture.peak.step_log import GraphNode
@@ -16,11 +15,11 @@ def scores(step: Step) -> Iterator[Change]:
     for first, softmax, last in _softmaxes_between_products(step.log.graph):
         nodes = [number for number in range(first, last + 1) if number in step.runs]
         saved = [saved for number in nodes for saved in step.log.graph[number].saved]
-        items = math.prod(step.log.graph[softmax].saved[0].shape)
+        items = step.log.graph[softmax].saved[0].items
         # With heads as wide as the sequence is long, the queries could pass for scores.
-        if any(math.prod(factor.shape) >= items for factor in step.log.graph[first].saved):
+        if any(factor.items >= items for factor in step.log.graph[first].saved):
             continue
-        matrices = step.at([s.place for s in saved if math.prod(s.shape) == items])
+        matrices = step.at([s.place for s in saved if s.items == items])
         # The CPU's kernel has no dropout, and none returns the matrix to a program that wants it.
         if any(map(step.is_held, matrices)) or (len(matrices) > 2 and not step.is_on_gpu):
             continue

@@ -20,7 +20,7 @@ _KEEPS_ITS_INPUTS_TYPE = ("NativeBatchNorm", "CudnnBatchNorm")  # in spite of fl
 
 def mixed_precision(step: Step) -> Iterator[Change]:
     graph = step.log.graph
-    types = {saved.dtype for node in graph.values() for saved in node.saved}
+    types = {saved.dtype for node in graph.values() for saved in node.saved if saved.shape}
     # What a compiled, checkpointed or custom function keeps cannot be told from its node.
     is_plain = not any(node.is_opaque for node in graph.values())
     if not step.is_on_gpu or not is_plain or types & {"float16", "bfloat16", "float64"}:
@@ -67,7 +67,7 @@ def _instead(
         casts = _IN_FLOAT(kind) if is_half else kind.startswith(_IN_HALF)
         if casts and not saved.is_result:
             born = max(step.made_in(number)[0] + 1, block.born)
-            size = saved.items * (4 if is_half else 2)
+            size = min(saved.items, block.size // 4) * (4 if is_half else 2)  # a part, or expanded
             copies.append(block._replace(size=size, born=born, died=step.runs[number][1]))
         else:
             is_needed = True
