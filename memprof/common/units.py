@@ -6,7 +6,7 @@ from memprof.common.errors import InputError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|(b|bytes?))", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|(b|bytes?))", re.IGNORECASE)
 _SCALES = {"k": KIB, "m": MIB, "g": GIB, "t": TIB}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from memprof.recording.schema import Site
-from memprof.recording.sites import INSTALLED, choose_site, outside_torch
+from memprof.recording.sites import GENERATED, INSTALLED, choose_site, outside_torch
 
 DEEPEST = 400
 
@@ -101,7 +101,8 @@ class Traceback:
 def is_users(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(("<ipython", "<stdin", "<python-input"))
-    return bool(_SOURCE_FILE.search(file)) and not _LIBRARY.search(file.replace("\\", "/"))
+    is_library = _LIBRARY.search(file.replace("\\", "/")) or GENERATED.search(file)
+    return bool(_SOURCE_FILE.search(file)) and not is_library
 
 
 def site_of(frames: Sequence[Frame]) -> Site | None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 LONGEST_LINE = 8000
 WRAP_WIDTHS = range(30, 300)
@@ -57,10 +57,15 @@ _FLAT_BREAK = re.compile(
 )
 _SPELLED = {"n": "\n", "r": "\n", "t": "\t"}
 _DIGITS = re.compile(r"\d")
+# Where log collectors and notebooks keep a program's output.
+_TEXT_KEYS = ("log", "message", "msg", "textPayload", "data", "text", "line", "@message")
+_TEXT_KEYS += ("exc_info", "exception", "traceback")
+_TIME_KEYS = ("timestamp", "@timestamp", "time")
+_TEXT_FIELD = re.compile(rf'"(?:{"|".join(_TEXT_KEYS)})": ?(".*")')
 
 
 def clean_lines(text: str) -> list[Line]:
-    text = _ESCAPES.sub("", "\n".join(map(_unquoted, text.split("\n"))))
+    text = _ESCAPES.sub("", "\n".join(map(_unquoted, _exported(text).split("\n"))))
     for lookalike, plain in _LOOKALIKES.items():
         text = text.replace(lookalike, plain)
     raw = [part for line in _BREAK.split(text) for part in _unflattened(line)]
@@ -79,20 +84,44 @@ def clean_lines(text: str) -> list[Line]:
     return lines
 
 
+def _exported(text: str) -> str:
+    """The output inside a whole JSON document: an exported log, or a saved notebook."""
+    try:
+        return "\n".join(_texts_in(json.loads(text))) or text
+    except (ValueError, RecursionError):
+        return text
+
+
 def _unquoted(line: str) -> str:
-    """The text inside a JSON log record, or inside one string of a saved notebook."""
-    record = line.strip().removesuffix(",")
+    """The text in one line of JSON: a record, or a part of a document that is too long to load."""
+    record = line.strip().removesuffix(",").lstrip("[,").removesuffix("]")
     if record[:1] + record[-1:] not in ("{}", '""'):
         return line
     try:
-        value = json.loads(record)
+        field = _TEXT_FIELD.fullmatch(record)
+        texts = list(_texts_in(json.loads(field[1] if field else record), is_text=True))
     except (ValueError, RecursionError):
         return line
-    if isinstance(value, str):
-        return value.removesuffix("\n")
-    keys = ("log", "message", "msg", "textPayload", "data", "exc_info", "exception", "traceback")
-    texts = [value[key] for key in keys if isinstance(value.get(key), str)]
-    return "\n".join(text.removesuffix("\n") for text in texts) if texts else line
+    return "\n".join(texts) if texts else line
+
+
+def _texts_in(value: Any, is_text: bool = False) -> Iterator[str]:
+    if isinstance(value, str) and is_text:
+        yield value.removesuffix("\n")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts_in(item, key in _TEXT_KEYS)
+    elif isinstance(value, list):
+        for item in reversed(value) if _is_newest_first(value) else value:
+            yield from _texts_in(item, is_text)
+
+
+def _is_newest_first(records: list[Any]) -> bool:
+    """As `gcloud logging read` gives them."""
+    ends = [record for record in records[:1] + records[-1:] if isinstance(record, dict)]
+    times: list[Any] = [next(filter(None, map(record.get, _TIME_KEYS)), None) for record in ends]
+    kinds = set(map(type, times))
+    return len(times) == 2 and kinds in ({str}, {int}, {float}) and times[0] > times[1]
 
 
 def _unflattened(line: str) -> list[str]:

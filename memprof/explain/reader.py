@@ -1,5 +1,6 @@
 """Tells a log from a snapshot, by content, and explains it."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -51,5 +52,10 @@ def explain_stream(
             raise InputError(f"{name} is {what}")
     if is_pickle(first):
         refuse_if_too_large(size, name)
-        return explain_snapshot(itertools.chain([first], chunks), name, model)
+        with contextlib.suppress(MemoryError):  # leaving the block frees what was loaded
+            return explain_snapshot(itertools.chain([first], chunks), name, model)
+        raise InputError(
+            f"memory ran out while reading {name}: raise the limit (see `ulimit -v`), or read it "
+            "on a machine with more"
+        )
     return explain_log(utf8_chunks(first, chunks, name), model)

@@ -41,6 +41,8 @@ def load_plain(data: bytes, name: str) -> Any:
     _check_opcodes(data, name)
     try:
         return _NoGlobals(io.BytesIO(data)).load()
+    except MemoryError:
+        raise
     except Exception:  # pickle documents no closed list of errors
         raise InputError(f"{name} is a damaged pickle") from None
 

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 
-from memprof.recording.redact import redact_text
+from memprof.recording.redact import redact_code
 from memprof.recording.schema import Site
 
 Frame = tuple[str, int, str]  # file, line, function
 
 INSTALLED = re.compile(r"^.*(?<![\w-])(?:site|dist)-packages[/\\]")
+# Inductor names its files by a hash, in a folder of the hash's start, wherever its cache is.
+GENERATED = re.compile(r"torchinductor_|[/\\]([a-z2-7]{2})[/\\]c\1[a-z2-7]{40,}\.py$")
 
 
 def choose_site(
@@ -32,7 +34,7 @@ def choose_site(
         file, line, function = stack[library]
         via = f"{library_name(file)}:{line} in {function}"
     shown = own if own >= 0 or library is None else library
-    return Site(*stack[shown], code=redact_text(code_at(shown).strip()[:400])[:160], library=via)
+    return Site(*stack[shown], code=redact_code(code_at(shown).strip()[:400])[:160], library=via)
 
 
 def outside_torch(name: str) -> str | None:

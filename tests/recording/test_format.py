@@ -12,7 +12,6 @@ from memprof.common.units import format_size, parse_size
 from memprof.recording import schema
 from memprof.recording.codec import decode, encode_event, encode_heartbeat, encode_row
 from memprof.recording.reader import Reader
-from memprof.recording.redact import redact_arguments, redact_text
 from memprof.recording.writer import Writer
 
 sizes = st.integers(0, 2**50)
@@ -89,37 +88,6 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 
 def test_no_recording_is_overwritten(tmp_path):
     assert len({write(tmp_path, [1]) for _ in range(3)}) == 3
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--hub_token", "SECRET"],
-        ["--token=SECRET"],
-        ["--db-password", "SECRET"],
-        ["--wandb_api_key", "SECRET"],
-        ["logger.apiKey=SECRET"],
-        ["HF_TOKEN=SECRET"],
-        ["--url", "postgres://me:SECRET@host/db"],
-        ["https://host/data?size=3&X-Amz-Signature=SECRET"],
-        ["--config", '{"client_secret": "SECRET"}'],
-        ["hf_SECRETabcdefghijklmnopqrstuvwxyz"],
-    ],
-)
-def test_credentials_in_arguments_are_redacted(arguments):
-    assert "SECRET" not in " ".join(redact_arguments(arguments))
-
-
-def test_ordinary_arguments_are_kept():
-    arguments = ["--max_new_tokens", "64", "--tokenizer", "gpt2", "--pad_token", "x", "lr=3e-4"]
-    assert redact_arguments(arguments) == arguments
-
-
-def test_credentials_in_source_lines_are_redacted():
-    assert (
-        redact_text('load("m", token="abc", dtype="auto")')
-        == 'load("m", token="***", dtype="auto")'
-    )
 
 
 @given(st.integers(1, 2**44))

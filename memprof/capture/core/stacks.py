@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from memprof.common.imports import ipython_shell
 from memprof.common.own_files import EXAMPLES, is_own
 from memprof.recording.schema import Site
-from memprof.recording.sites import INSTALLED, Frame, choose_site, outside_torch
+from memprof.recording.sites import GENERATED, INSTALLED, Frame, choose_site, outside_torch
 from memprof.sources.source import Stack
 
 MOST_SITES = 5
@@ -30,7 +30,7 @@ def is_users(file: str) -> bool:
         return sys.argv[:1] == ["-c"]
     if INSTALLED.match(file) or file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) or is_own(file):
         return False
-    if "torchinductor_" in file or not (file.endswith((".py", ".ipynb")) or os.path.isfile(file)):
+    if GENERATED.search(file) or not (file.endswith((".py", ".ipynb")) or os.path.isfile(file)):
         return False  # generated, frozen or C++
     packages = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
     return not file.startswith(tuple(os.path.dirname(p) + os.sep for p in packages if p))

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from memprof.oom.context.options import Measure
 from memprof.oom.context.tools import TOOLS
-from memprof.recording.redact import redact_text
+from memprof.recording.redact import redact_code
 from memprof.recording.sites import INSTALLED
 
 Allocation = Literal[
@@ -159,4 +159,4 @@ def signs_in(calls: Sequence[Call]) -> dict[str, str]:
 def _quote(call: Call) -> str:
     file = INSTALLED.sub("", call.file).replace("\\", "/")
     place = f"{'/'.join(file.split('/')[-3:])} in {call.function}"
-    return redact_text(f"{place}: {call.code}" if call.code else place)[:160]
+    return redact_code(f"{place}: {call.code}" if call.code else place)[:160]
