@@ -58,8 +58,8 @@ _FLAT_BREAK = re.compile(
 _SPELLED = {"n": "\n", "r": "\n", "t": "\t"}
 _DIGITS = re.compile(r"\d")
 # Where log collectors and notebooks keep a program's output.
-_TEXT_KEYS = ("log", "message", "msg", "textPayload", "data", "text", "line", "@message")
-_TEXT_KEYS += ("exc_info", "exception", "traceback")
+_TEXT_KEYS = ["log", "message", "msg", "textPayload", "data", "text", "line", "@message"]
+_TEXT_KEYS += ["exc_info", "exception", "traceback"]
 _TIME_KEYS = ("timestamp", "@timestamp", "time")
 _TEXT_FIELD = re.compile(rf'"(?:{"|".join(_TEXT_KEYS)})": ?(".*")')
 

@@ -98,10 +98,10 @@ def test_the_first_choice_quotes_the_lines_behind_it():
 
 
 def test_what_a_log_leaves_open_comes_with_a_command():
-    typed = "$ python train.py --name 'a b; rm x' --hf_token hunter2 2>&1 | tee log\n"
+    typed = "$ python train.py --name 'a [b] c' --hf_token hunter2 2>&1 | tee log\n"
     finding, details = verdict(typed + traceback(FORWARD, oom()))
     words = shlex.split(details["undecided"].split("\n")[1])
-    assert words[:6] == ["memprof", "run", "train.py", "--name", "a b; rm x", "--hf_token"]
+    assert words[:6] == ["memprof", "run", "train.py", "--name", "a [b] c", "--hf_token"]
     assert len(words) == 7 and "hunter2" not in str(finding._details)
     assert "undecided" not in verdict(LOGS["vllm_refusal.log"])[1]
 

@@ -40,6 +40,11 @@ def then(first, second):
     return lambda log: second(first(log))
 
 
+def records(key, log):
+    lines = enumerate(log.splitlines(), 1)
+    return [{key: f"{line}\n", "timestamp": at, "logName": "stderr"} for at, line in lines]
+
+
 CHANGES = {
     "colours": each_line(lambda s: "\x1b[0;31m" + s.replace(": ", "\x1b[0m: ") + "\x1b[K"),
     "colours without escapes": each_line(lambda line: f"[1;35m{line}[0m"),
@@ -77,6 +82,11 @@ CHANGES = {
     "unknown prefix": stamped("job/étape=3 || "),
     "docker json": each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stderr"})),
     "notebook": lambda log: json.dumps({"traceback": log.splitlines()}, indent=1),
+    "notebook on one line": lambda log: json.dumps({"cells": [{"traceback": log.splitlines()}]}),
+    "kaggle's export": lambda log: "[" + "\n,".join(map(json.dumps, records("data", log))) + "]",
+    "cloudwatch": lambda log: json.dumps({"events": records("message", log)}, indent=4),
+    "cloudwatch, cut": lambda log: json.dumps(records("message", log), indent=4)[:-30],
+    "gcloud, newest first": lambda log: json.dumps(records("textPayload", log)[::-1], indent=2),
     "repr": lambda log: f"Job failed: {log!r}",
     "bar in front": lambda log: f"\r{BAR}\r{BAR}{log}",
     "wrapped, then stamped": then(hard_wrapped(80), stamped("10:00:00 ")),

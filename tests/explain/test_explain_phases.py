@@ -162,3 +162,14 @@ def test_a_replicas_traceback_continues_the_outer_one():
     log = traceback(outer, "torch.OutOfMemoryError: Caught OutOfMemoryError in replica 1 on 1.")
     (finding,) = explain(log + "Original " + traceback([CALL, LINEAR], oom(gpu=1))).findings
     assert (finding.phase, finding.device) == ("eval", "cuda:1")
+
+
+def test_compiled_code_is_not_the_users_wherever_its_cache_is():
+    generated = f"/scratch/cache/ab/cab{'x2' * 25}.py"
+    log = (
+        'Traceback (most recent call last):\n  File "/w/train.py", line 7, in <module>\n    f(x)\n'
+        f'  File "{generated}", line 90, in call\n    buf0 = empty_strided_cuda()\n{oom()}\n'
+    )
+
+    (site,) = explain(log).to_dict()["findings"][0]["sites"]
+    assert (site["file"], site["line"]) == ("/w/train.py", 7)

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import pickle
+import resource
 
 import pytest
 from hypothesis import given
@@ -187,6 +188,17 @@ BAD = {
 def test_a_bad_snapshot_is_refused_with_its_cause(complaint):
     with pytest.raises(InputError, match=complaint):
         explain(BAD[complaint])
+
+
+def test_a_snapshot_that_memory_cannot_hold_is_not_called_damaged(cli, tmp_path):
+    (tmp_path / "snapshot").write_bytes(pickle.dumps({"segments": [{} for _ in range(4_000_000)]}))
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (250 * MIB, 250 * MIB))
+
+    done = cli("explain", tmp_path / "snapshot", preexec_fn=limit)
+
+    assert done.returncode == 2 and done.stderr.startswith("memprof: memory ran out while reading")
 
 
 def test_an_oversized_snapshot_is_refused_unread(tmp_path):

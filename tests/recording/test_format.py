@@ -90,6 +90,11 @@ def test_no_recording_is_overwritten(tmp_path):
     assert len({write(tmp_path, [1]) for _ in range(3)}) == 3
 
 
+def test_a_size_of_hundreds_of_digits_is_refused():
+    with pytest.raises(InputError, match="as a size"):
+        parse_size("9" * 400 + "GB")
+
+
 @given(st.integers(1, 2**44))
 def test_a_formatted_size_reads_back(size):
     assert parse_size(format_size(size)) == pytest.approx(size, rel=0.005)

@@ -210,10 +210,11 @@ def folded_names(roots: list[Any]) -> dict[int, tuple[str, Any]]:
 
 
 def _named_modules(root: Any, with_prefix: bool) -> list[tuple[str, Any]]:
-    kind = class_name(type(root))
+    kind = class_name(type(torch_private.inside_compiled(root)))
+    paths = torch.nn.Module.named_modules(root)
     return [
         (f"{kind}.{name}" if name and (with_prefix or name[0].isdigit()) else name or kind, module)
-        for name, module in torch.nn.Module.named_modules(root)
+        for name, module in ((torch_private.without_wrappers(path), m) for path, m in paths)
     ]
 
 

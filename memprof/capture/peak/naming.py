@@ -145,6 +145,10 @@ class Naming:
             return None
         end = self._nodes.moments[0]
         made = [b for b in self._by_turn[turn] if b.stack and b.born <= end]
+        if not made and (call := self._calls.values[turn]) is not None:
+            # A custom or compiled function's node comes before the modules that it calls.
+            turns = range(turn, bisect.bisect_right(self._first_nodes, call.last_node))
+            made = [b for at in turns for b in self._by_turn[at] if b.stack and b.born <= end]
         for blocks in ([b for b in made if b.size == node.gradient_bytes], made):
             sites = [site for b in blocks if (site := self._site(b.stack))]
             if len({(site.file, site.line) for site in sites}) == 1:
