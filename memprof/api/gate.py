@@ -1,6 +1,7 @@
 """`--fail-on` and `--max-memory`: a memory gate for CI."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from memprof.common.units import format_size, parse_size
 
 if TYPE_CHECKING:  # it imports NumPy, which has to wait for the program's own settings
     from memprof.analysis.analyze import Analysis
+    from memprof.recording.model import Recording
 
 PEER_WAIT_SECONDS = 1800.0
 _POLL_SECONDS = 0.2
@@ -36,14 +38,17 @@ class Gate:
         if not self.kinds and self.max_memory is None:
             return []
         analysis = _whole_run(recording)
-        if analysis is None:
-            return []
+        return [] if analysis is None else self.judge(analysis)
+
+    def judge(self, analysis: "Analysis") -> list[str]:
         reasons = [
             f"--fail-on {finding.kind}: {finding.summary}"
             for finding in analysis.problems
             if finding.kind in self.kinds
         ]
         # A gate that cannot measure must not pass.
+        if self.kinds and not analysis.steps:
+            reasons.append("--fail-on: no step was recorded, so nothing was checked")
         reasons += [
             f"the gate could not judge rank {peer.rank}, whose status is {peer.status}"
             for peer in analysis.recordings
@@ -74,14 +79,21 @@ def _whole_run(recording: Path) -> "Analysis | None":
     from memprof.recording.reader import Reader
     from memprof.runtime.report_process import make_report
 
-    run, own = Follower(recording), Reader(recording).read()
+    run, own = Follower(recording), Reader(recording).header
     recordings = run.read()
-    if own.header.parent is None and recordings[0].rank < own.rank:
+    lowest = recordings[0]
+    if lowest.path != recording and (own.command is None or lowest.header.command != own.command):
         return None
     deadline = time.monotonic() + PEER_WAIT_SECONDS
-    while any(r.status == "running" for r in recordings) and time.monotonic() < deadline:
+    while _ranks_are_running(recordings) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         recordings = run.read()
     if len(recordings) > 1:  # the last rank to end may be stopped before it has written this
         make_report(recording, print_it=False)
     return analyze(recordings)
+
+
+def _ranks_are_running(recordings: "list[Recording]") -> bool:
+    """A lone process that outlives its command, such as a server, may never end."""
+    jobs = Counter(recording.header.job for recording in recordings)
+    return any(r.status == "running" and jobs[r.header.job] > 1 for r in recordings)

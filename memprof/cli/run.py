@@ -1,9 +1,9 @@
 """`memprof run`: profile an unchanged program."""
 
 import argparse
-import sys
 
 from memprof.common.errors import InputError
+from memprof.common.messages import warn
 
 EXAMPLE = "memprof run --fail-on leak,eval_spike train.py --epochs 3"
 GATE_TRIPPED = 3
@@ -11,7 +11,8 @@ GATE_TRIPPED = 3
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [-o DIR] [--fail-on KIND,...] [--max-memory SIZE] (SCRIPT | -m MODULE) [ARGS]"
+        "%(prog)s [-o DIR] [--fail-on KIND,...] [--max-memory SIZE] "
+        "(SCRIPT | -m MODULE | -- COMMAND) [ARGS]"
     )
     parser.add_argument("-o", dest="folder", metavar="DIR", help="default: memprof-runs")
     parser.add_argument(
@@ -30,31 +31,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does"
     )
     parser.add_argument(
-        "program", metavar="SCRIPT", nargs=argparse.REMAINDER, help="and the script's arguments"
+        "program",
+        metavar="SCRIPT",
+        nargs=argparse.REMAINDER,
+        help="and its arguments; after --, any command, such as torchrun or a shell script",
     )
 
 
 def execute(args: argparse.Namespace) -> int:
     from memprof.api.gate import Gate
     from memprof.common.run_script import Program
+    from memprof.launch.command import run_command
     from memprof.launch.run import run_profiled
+    from memprof.launch.supervisor import executable_for
 
     gate = Gate.parse(args.fail_on, args.max_memory)
     words = (args.module or []) + args.program
-    if args.module is None and words[:1] == ["--"]:
-        words = words[1:]
+    may_be_command = args.module is None and words[:1] == ["--"]
+    words = words[may_be_command:]
     if not words:
-        raise InputError("nothing to run: give a script or -m MODULE, as in `memprof run train.py`")
+        raise InputError("nothing to run: give a script, -m MODULE or -- COMMAND")
     target, *arguments = words
     local_rank = args.local_rank if args.local_rank is not None else args.launcher_rank
     if local_rank is not None:
         arguments.insert(0, f"--local_rank={local_rank}")
-    program = Program(target, arguments, is_module=args.module is not None)
-    outcome = run_profiled(program, args.folder)
+    if may_be_command and (executable := executable_for(target)):
+        outcome = run_command(executable, [target, *arguments], args.folder)
+    else:
+        outcome = run_profiled(Program(target, arguments, args.module is not None), args.folder)
     if outcome.status == 0:
         reasons = [reason for run in outcome.recordings for reason in gate.reasons_to_fail(run)]
         for reason in reasons:
-            print(f"memprof: {reason}", file=sys.stderr)
+            warn(reason)
         if reasons:
             return GATE_TRIPPED
     return outcome.status

@@ -5,13 +5,26 @@ import sys
 
 
 def say(text: str) -> None:
-    """Write to standard error, above any progress bar. `warnings` could be set to raise."""
-    with contextlib.suppress(Exception):
-        tqdm = sys.modules.get("tqdm")
-        if tqdm is None:
-            print(text, file=sys.stderr, flush=True)
-        else:
-            tqdm.tqdm.write(text, file=sys.stderr)
+    """Write to standard error, above any progress bar. `warnings` could be set to raise.
+
+    Programs replace `sys.stderr` with objects that lack methods, are closed, or take only ASCII.
+    """
+    for stream in (sys.stderr, sys.__stderr__):
+        if stream is None:
+            return
+        with contextlib.suppress(Exception):
+            write = getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "write", print)
+            write(text, file=stream)
+            with contextlib.suppress(Exception):
+                stream.flush()
+            return
+
+
+def is_terminal() -> bool:
+    try:
+        return bool(sys.stderr.isatty())
+    except Exception:
+        return False
 
 
 def warn(text: str) -> None:

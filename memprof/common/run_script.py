@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import os
 import runpy
+import shutil
 import sys
 import types
 import zipfile
@@ -28,7 +29,9 @@ class Program:
         if self.is_module:
             home = os.getcwd()
         elif not os.path.exists(self.target):
-            raise InputError(f"cannot run {self.target}: no such file")
+            hint = f". For a command, use `memprof run -- {self.target} ...`"
+            is_command = shutil.which(self.target) is not None
+            raise InputError(f"cannot run {self.target}: no such file{hint * is_command}")
         elif not os.access(self.target, os.R_OK):
             raise InputError(f"cannot run {self.target}: permission denied")
         elif self.target.endswith(".ipynb"):

@@ -61,18 +61,18 @@ def logged_settings(stretches: Iterable[list[Line]]) -> LoggedSettings:
 
 def profiling_command(settings: LoggedSettings, frames: Sequence[Frame], is_a_rank: bool) -> str:
     """How to run the same job under memprof. Capitals stand for what the log does not show."""
-    launcher = ""
-    if is_a_rank or any(word.startswith("--local_rank=") for word in settings.command):
-        launcher = f"torchrun --nproc-per-node {settings.count('world_size') or 'N'} -m "
     words = [word for word in settings.command if not word.startswith("--local_rank=")]
     scripts = (f.file for f in frames[:3] if f.function == "<module>" and f.file.endswith(".py"))
-    script = words[0] if words else next(filter(is_users, scripts), "SCRIPT")
+    script = words[0] if words else next(filter(is_users, scripts), None)
+    if script is None or script.startswith("-"):  # as under a launcher or a tool's own command
+        return "memprof run -- COMMAND"
     whole = shlex.join(redact_arguments(words))
     if not words or len(whole) > _LONGEST_COMMAND:
         whole = f"{shlex.quote(script)} ARGS"
-    if script.startswith("-"):  # it would be read as an option of ours
-        whole = "SCRIPT ARGS"
-    return f"{launcher}memprof run {whole}"
+    if is_a_rank or words != settings.command:
+        ranks = settings.count("world_size") or "N"
+        return f"memprof run -- torchrun --nproc-per-node {ranks} {whole}"
+    return f"memprof run {whole}"
 
 
 def _without_floods(lines: Iterable[str]) -> Iterator[str]:

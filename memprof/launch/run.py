@@ -1,35 +1,32 @@
-"""`memprof run`: the profiler around a whole program, with the callbacks attached."""
+"""`memprof run SCRIPT`: the profiler around a whole program, and the processes that it starts."""
 
+import atexit
 import contextlib
-import importlib
 import os
 import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from memprof.common.imports import when_imported
+from memprof.capture.core import launch_info
+from memprof.common.messages import say
 from memprof.common.run_script import Program, show_uncaught
-from memprof.launch.child_ranks import follow_child_ranks
+from memprof.launch import member
+from memprof.launch.environment import Command
+from memprof.recording.runs import recordings_of
+from memprof.recording.schema import Notice
 from memprof.runtime import profiler
-
-# The module whose import means that a framework is in use, and memprof's glue for it.
-FRAMEWORKS = {
-    "transformers.trainer": "memprof.callbacks.trainer",
-    "lightning.pytorch.trainer.trainer": "memprof.callbacks.lightning",
-    "pytorch_lightning.trainer.trainer": "memprof.callbacks.lightning",
-}
 
 
 @dataclass
 class RunOutcome:
     status: int
-    recordings: list[Path]  # one for each run; none if nothing was profiled
+    recordings: list[Path]  # one for each run; none if memprof is off
 
 
 def run_profiled(program: Program, folder: str | None) -> RunOutcome:
     program.prepare()
-    active = start(folder)
+    active = _start(folder)
     process, failure = os.getpid(), None
     try:
         program.execute()
@@ -45,30 +42,55 @@ def run_profiled(program: Program, folder: str | None) -> RunOutcome:
     if status == 0:  # after a failure, threads that hang must not hold up the diagnosis
         _wait_for_threads()
     if active is not None:
-        active.finish(failure)
+        _finish(active, failure, status)
     if isinstance(failure, KeyboardInterrupt):
         _die_of_interrupt()
-    return RunOutcome(status, active.reported_runs() if active else [])
+    return RunOutcome(status, [active.path] if active else [])
 
 
-def start(folder: str | None) -> profiler.Profiler | None:
-    """Profile this process, its trainers and the ranks that it starts."""
+def leave_outer_command(command: Command) -> None:
+    """A `memprof run` inside another keeps its own folder, report and gate."""
+    if member.current is not None:
+        member.current.command.leave_note(
+            f"A `memprof run` inside this one made a run of its own, in {command.folder}."
+        )
+        member.current.leave()
+
+
+def _start(folder: str | None) -> profiler.Profiler | None:
+    name = Command.new_id()
+    launch_info.command, launch_info.is_main = name, True
+    profiler.before_start = None
     active = profiler.acquire(folder)
     if active is not None:
-        attach_to_frameworks(active)
-        follow_child_ranks(active, start)
+        command = Command(name, active.path.parent)
+        leave_outer_command(command)
+        member.Member(command, active).announce()
     return active
 
 
-def attach_to_frameworks(active: profiler.Profiler) -> None:
-    for framework, glue in FRAMEWORKS.items():
+def _finish(active: profiler.Profiler, failure: BaseException | None, status: int) -> None:
+    command = Command(active.event_log.header.command or "", active.path.parent)
+    if status == 0 and _has_child_processes():
+        # Exit handlers are where multiprocessing waits for its processes and Ray stops its own.
+        active.leave_exit_to_caller()
+        atexit._run_exitfuncs()
+    active.makes_report = is_alone = len(recordings_of(command.id, command.folder)) < 2
+    for note in command.take_notes() if is_alone else ():
+        active.boundary.run(active.event_log.event, Notice(note))
+    active.finish(failure)
+    if member.current is not None:
+        member.current.leave()
+    launch_info.command = None
+    if not is_alone:
+        from memprof.launch.ending import conclude
 
-        def attach(module: object, glue: str = glue) -> None:
-            active.boundary.run(
-                lambda: importlib.import_module(glue).attach_to_all(module, active.patches)
-            )
+        conclude(command, active.path, has_succeeded=status == 0)
 
-        active.patches.on_undo(when_imported(framework, attach))
+
+def _has_child_processes() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return "ray" in sys.modules or bool(multiprocessing and multiprocessing.active_children())
 
 
 def _wait_for_threads() -> None:
@@ -85,7 +107,7 @@ def _exit_status(failure: BaseException | None) -> int:
         return 1
     if failure.code is None or isinstance(failure.code, int):
         return failure.code or 0
-    print(failure.code, file=sys.stderr)
+    say(str(failure.code))
     return 1
 
 

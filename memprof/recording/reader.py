@@ -1,8 +1,9 @@
 """Reads one recording file: finished, cut short or still being written."""
 
+import dataclasses
 import json
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from memprof.common.errors import InputError
 from memprof.recording.codec import decode
@@ -13,11 +14,20 @@ from memprof.recording.schema import FORMAT, MAGIC, Header
 LONGEST_LINE = 4 * 2**20
 
 
+class Place(NamedTuple):
+    """Where a process stands in a run of several jobs, whose ranks are numbered through."""
+
+    rank: int
+    world_size: int
+    job: int
+
+
 class Reader:
     """Each `read()` parses only what was appended since the last."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.place: Place | None = None
         with self._open() as file:
             self._parser = Parser(_read_header(file, path), path)
             self._heartbeat_offset = self._offset = file.tell()
@@ -38,7 +48,11 @@ class Reader:
             # A crashed filesystem can leave a long tail of zeros.
             if len(line) == LONGEST_LINE and not line.endswith(b"\0"):
                 raise InputError(f"{self.path} has a line over the limit of 4 MiB")
-        return self._parser.recording()
+        recording = self._parser.recording()
+        if self.place is not None:
+            rank, size, job = self.place
+            recording.header = dataclasses.replace(self.header, rank=rank, world_size=size, job=job)
+        return recording
 
     def _open(self) -> BinaryIO:
         try:

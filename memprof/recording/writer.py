@@ -3,15 +3,22 @@
 import contextlib
 import os
 import re
+import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from memprof.common.budget import time_limit
-from memprof.recording.codec import encode_header, encode_heartbeat, encode_heartbeat_start
-from memprof.recording.schema import SUFFIX, Header, Heartbeat
+from memprof.recording.codec import (
+    encode_event,
+    encode_header,
+    encode_heartbeat,
+    encode_heartbeat_start,
+)
+from memprof.recording.runs import DEFAULT_FOLDER
+from memprof.recording.schema import SUFFIX, Event, Header, Heartbeat
 
 SLOW_WRITE_SECONDS = 0.002
 SLOW_WRITES_TOLERATED = 3
@@ -165,6 +172,36 @@ class Writer:
         if not self.has_warned:
             self.has_warned = True
             self._warn(f"cannot write {self.path} ({cause}). Training goes on.")
+
+
+def wanted_folder(folder: str | os.PathLike[str] | None) -> Path:
+    return Path(DEFAULT_FOLDER if folder is None else folder).expanduser().absolute()
+
+
+def spare_folder(wanted: Path, error: OSError, warn: Callable[[str], None]) -> Path:
+    spare = Path(tempfile.mkdtemp(prefix="memprof-"))
+    warn(f"cannot write to {wanted} ({error.strerror}), so the recording goes to {spare}")
+    return spare
+
+
+def writable_folder(folder: str | None, warn: Callable[[str], None]) -> Path:
+    """For processes that are yet to start, which must all choose the same one."""
+    wanted = wanted_folder(folder)
+    try:
+        wanted.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=wanted).close()
+    except OSError as error:
+        return spare_folder(wanted, error, warn)
+    return wanted
+
+
+def amend(path: Path, events: Iterable[Event]) -> None:
+    """Adds to the recording of a process that is gone, and may have left half a line."""
+    with contextlib.suppress(OSError), path.open("r+b") as file:
+        start = file.seek(max(file.seek(0, os.SEEK_END) - 2**22, 0))
+        file.seek(start + file.read().rfind(b"\n") + 1)
+        file.write(b"".join(map(encode_event, events)))
+        file.truncate()
 
 
 def _create(folder: Path, header: Header) -> tuple[Path, int]:

@@ -127,3 +127,49 @@ def test_one_unreadable_rank_does_not_hide_the_others(tmp_path, capsys):
     Rank(tmp_path, 1).end().write_bytes(b"")
     assert main(["report", str(tmp_path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["missing_ranks"] == [1]
+
+
+def ranks_of(path):
+    return [(reader.path, reader.read().rank) for reader in find_run(path)]
+
+
+@pytest.mark.parametrize("differs", ["port", "address", "host"])
+def test_jobs_that_meet_in_different_places_are_never_mixed(tmp_path, differs):
+    paths = {
+        (job, rank): Rank(
+            tmp_path, rank, at=2 * rank + at, rendezvous={"port": "29500", differs: job}
+        ).end()
+        for at, job in enumerate("ab")
+        for rank in (0, 1)
+    }
+    for job in "ab":
+        assert run_of(paths[job, 0]) == [paths[job, 0], paths[job, 1]]
+
+
+def test_each_nodes_command_joins_the_run_of_its_ranks(tmp_path):
+    def child(node, rank, size=2, **header):
+        return Rank(tmp_path, rank, size, host=node, command=node, role="child", **header).train()
+
+    ranks = [child(node, rank, at=20 + rank).end(30) for rank, node in enumerate("ab")]
+    before = child("b", 0, 1, pid=7).end()
+    assert ranks_of(before) == ranks_of(tmp_path) == [(ranks[0], 0), (ranks[1], 1), (before, 2)]
+    assert memprof.load(tmp_path).to_dict()["missing_ranks"] == []
+
+
+def test_a_ranks_subprocess_is_not_that_rank_again(tmp_path):
+    ranks = [Rank(tmp_path, rank, command=str(rank)).train().end() for rank in (0, 1)]
+    below = {"command": "1", "role": "child", "ancestors": [101]}
+    scorer = Rank(tmp_path, 1, pid=7, at=3, **below).train(peak=30 * 2**30).end()
+    Rank(tmp_path, 1, pid=8, at=4, **below).end()  # it only made a model
+    assert ranks_of(tmp_path) == [(ranks[0], 0), (ranks[1], 1), (scorer, 2)]
+    report = memprof.load(tmp_path).to_dict()
+    assert (report["missing_ranks"], report["findings"]) == ([], [])  # and it is no imbalance
+
+
+def test_a_script_that_only_starts_others_is_left_out_unless_it_was_killed(tmp_path):
+    for command, at in (("ended", 0), ("killed", 100)):
+        script = Rank(tmp_path, 0, 1, command=command, at=at)
+        main = script.end(at + 9) if command == "ended" else script.vanish(at + 9, "setup")
+        below = {"command": command, "role": "child", "ancestors": [100], "pid": 7}
+        child = Rank(tmp_path, 0, 1, at=at + 1, **below).train().end(at + 5)
+        assert run_of(main) == run_of(tmp_path) == [main, child][command == "ended" :]

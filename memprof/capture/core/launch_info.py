@@ -29,6 +29,8 @@ class Spawned(NamedTuple):
 
 
 spawned: Spawned | None = None  # set in such a rank
+command: str | None = None  # the id of the `memprof run` that this process is under
+is_main = True  # or else the command started it
 
 
 def describe_process() -> Header:
@@ -45,6 +47,10 @@ def describe_process() -> Header:
         argv=redact_arguments(sys.argv[:200]),
         cwd=os.getcwd(),
         parent=spawned.parent if spawned else None,
+        command=command,
+        role=_role(),
+        ancestors=[] if is_main else _ancestors(),
+        rendezvous=_rendezvous() if world_size > 1 else {},
     )
 
 
@@ -70,6 +76,39 @@ def place_in_process_group() -> tuple[int, int] | None:
         if distributed is not None and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
     return None
+
+
+def _role() -> str:
+    """A worker waits for tasks, and its program may end it with a signal."""
+    if is_main:
+        return "main"
+    process = sys.modules.get("multiprocessing.process")
+    is_pooled = process is not None and process.parent_process() is not None and spawned is None
+    is_rays = any(word.endswith("default_worker.py") for word in sys.orig_argv[:4])
+    return "worker" if is_pooled or is_rays else "child"
+
+
+def _ancestors() -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(psutil.Error):
+        pid = os.getppid()
+        while pid > 0 and len(found) < 32:
+            found.append(pid)
+            pid = psutil.Process(pid).ppid()
+    return found
+
+
+def _rendezvous() -> dict[str, str]:
+    """Jobs that run at the same time cannot share all of this."""
+    port, address = os.environ.get("MASTER_PORT"), os.environ.get("MASTER_ADDR", "")
+    found = {"port": port} if port else {}
+    # The first node may call itself localhost, while the others use its name.
+    is_this_host = address.startswith(("127.", "localhost", "0.0.0.0", "::"))
+    if is_this_host or os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE"):
+        found["host"] = socket.gethostname()
+    if address and not is_this_host:
+        found["address"] = address
+    return found
 
 
 def _run_id() -> str | None:

@@ -102,6 +102,19 @@ def finished_frames(error: BaseException) -> list[FrameType]:
     return [f for f in frames if id(f) not in running and not is_own(f.f_code.co_filename)]
 
 
+class Terminated(BaseException):
+    """Stands in for an exit that a SIGTERM handler asked for."""
+
+
+def exit_with(status: object) -> BaseException:
+    """Stands in for the exit that is being asked for now. The real one would keep its frames."""
+    code = _sigterm_handlers_code()
+    is_handling = any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
+    if is_handling and status not in (None, 0):
+        return Terminated()
+    return SystemExit(status if status is None or isinstance(status, (int, str)) else 1)
+
+
 def is_failure(error: BaseException | None) -> bool:
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
@@ -112,12 +125,16 @@ def is_termination(error: BaseException | None) -> bool:
     """The program is leaving because of SIGTERM, through its own handler or Lightning's."""
     if error is None or isinstance(error, KeyboardInterrupt):
         return False
-    handler = signal.getsignal(signal.SIGTERM)
-    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    code = _sigterm_handlers_code()
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return type(error).__name__ == "SIGTERMException" or any(
+    return type(error).__name__ in ("SIGTERMException", Terminated.__name__) or any(
         frame.f_code is code and _number_passed(frame) in (signal.SIGTERM, None) for frame in frames
     )
+
+
+def _sigterm_handlers_code() -> object:
+    handler = signal.getsignal(signal.SIGTERM)
+    return getattr(getattr(handler, "func", handler), "__code__", None)
 
 
 def _number_passed(handler: FrameType) -> int | None:

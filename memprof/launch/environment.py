@@ -1,0 +1,62 @@
+"""How one `memprof run` makes itself known to the processes below it."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+# DeepSpeed's launcher forwards PYTHON* to other nodes, in a shell line, so the value is quoted.
+VARIABLE = "PYTHON_MEMPROF_RUN"
+STARTUP = str(Path(__file__).with_name("startup"))
+MOST_NOTES = 8
+
+
+@dataclass(frozen=True)
+class Command:
+    """One use of `memprof run`. Its processes' recordings carry its id."""
+
+    id: str
+    folder: Path
+
+    @staticmethod
+    def new_id() -> str:
+        return f"{os.getpid()}-{os.urandom(6).hex()}"
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its own process is there to make the report, on this machine."""
+        import psutil
+
+        pid = self.id.partition("-")[0]
+        return pid.isdecimal() and psutil.pid_exists(int(pid))
+
+    @classmethod
+    def from_environment(cls) -> "Command | None":
+        name, _, folder = os.environ.get(VARIABLE, "").partition(":")
+        return cls(name, Path(unquote(folder, errors="surrogateescape"))) if folder else None
+
+    def variables(self) -> dict[str, str]:
+        paths = os.environ.get("PYTHONPATH")
+        others = [path for path in paths.split(os.pathsep) if path != STARTUP] if paths else []
+        return {
+            VARIABLE: f"{self.id}:{quote(os.fsencode(self.folder))}",
+            "PYTHONPATH": os.pathsep.join([STARTUP, *others]),
+        }
+
+    def leave_note(self, text: str) -> None:
+        """For a process that is not recorded, to say why."""
+        with contextlib.suppress(OSError), self._notes.open("ab") as notes:
+            notes.write(text.encode(errors="replace") + b"\n")
+
+    def take_notes(self) -> list[str]:
+        try:
+            lines = self._notes.read_text("utf-8", "replace").splitlines()
+            self._notes.unlink()
+        except OSError:
+            return []
+        return list(dict.fromkeys(lines))[:MOST_NOTES]
+
+    @property
+    def _notes(self) -> Path:
+        return self.folder / f".{self.id}.notes"

@@ -1,0 +1,1 @@
+"""`memprof run` puts this folder on PYTHONPATH, so anything in it could shadow a user's module."""

@@ -1,0 +1,93 @@
+"""Every Python under `memprof run` imports this as it starts. It waits for torch to be imported.
+
+The interpreter may be an old one, or have no memprof, so this file stands alone.
+"""
+
+import os
+import sys
+
+_VARIABLE = "PYTHON_MEMPROF_RUN"  # as in launch/environment.py
+_AWAITED = ("torch", "memprof.runtime.profiler")
+
+TYPE_CHECKING = False  # `typing` takes longer to import than all the rest
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class _Finder:
+    """An import hook that removes itself after the first of the awaited modules."""
+
+    is_searching = False
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in _AWAITED or self.is_searching:
+            return None
+        import importlib.util
+
+        self.is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.is_searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, real: "Any", finder: _Finder) -> None:
+        self._real = real
+        self._finder = finder
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._real, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._real
+        self._real.exec_module(module)
+        if self._finder in sys.meta_path:
+            sys.meta_path.remove(self._finder)
+            _join()
+
+
+def _join() -> None:
+    try:
+        from memprof.launch.member import join_from_environment
+
+        join_from_environment()
+    except Exception as error:
+        _leave_note(
+            f"{sys.executable} imported torch, but is not profiled ({type(error).__name__}: "
+            f"{error}). Install memprof for that interpreter: pip install torch-memprof"
+        )
+
+
+def _leave_note(text: str) -> None:
+    import contextlib
+    from urllib.parse import unquote
+
+    name, _, folder = os.environ.get(_VARIABLE, "").partition(":")
+    path = os.path.join(unquote(folder, errors="surrogateescape"), f".{name}.notes")
+    with contextlib.suppress(Exception):
+        if name:
+            with open(path, "a", encoding="utf-8", errors="replace") as notes:
+                notes.write(" ".join(text.split()) + "\n")
+            sys.stderr.write(f"memprof: {text}\n")
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    is_off = os.environ.get("MEMPROF_DISABLE", "").lower() not in ("", "0", "false", "no")
+    if os.environ.get(_VARIABLE) and not is_off:
+        if "torch" in sys.modules:  # by a .pth file
+            _join()
+        else:
+            sys.meta_path.insert(0, _Finder())
+    # The user's own takes this one's place. If there is none, `site` expects the ImportError.
+    del sys.modules["sitecustomize"]
+    __import__("sitecustomize")
+
+
+if __name__ == "sitecustomize":
+    _start()
