@@ -26,6 +26,7 @@ class Finding:
     steps_left: int | None = None
     sites: list[Site] = field(default_factory=list)
     holder: str | None = None
+    samples: list[int] | None = None
     # Internal, for reports: a remark beside the holder, further (label, text) lines, and the
     # first and last row of the evidence.
     _holder_note: str | None = field(default=None, repr=False)

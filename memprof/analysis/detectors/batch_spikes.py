@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analysis.detectors.capacity import is_near_capacity
+from memprof.analysis.detectors.capacity import is_near_capacity, usable_bytes
 from memprof.analysis.detectors.excess import excess_at_spike
 from memprof.analysis.detectors.shapes import most_grown_input
 from memprof.analysis.finding import Finding
+from memprof.analysis.worst_batch import WorstBatchView, samples_row, worst_batch_view
 from memprof.common.units import format_size
 from memprof.recording.model import DeviceSeries, Ints, Recording
-from memprof.recording.schema import Batch
+from memprof.recording.schema import Batch, Failure, Samples, WorstBatch
 
 PASSES = ("forward", "backward")
 LEAST_STEPS = 12
@@ -20,9 +21,48 @@ OUTLIER = 3.0  # times what the largest ordinary batches add
 SLIGHT = 1.15
 LARGER = 1.2
 ROUTINE = 0.03  # of the steps
+STILL_TO_COME = 1.1  # times the highest peak so far
 
 
 def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
+    yield from _highest_spike(recording, series)
+    yield from _spike_to_come(recording, series)
+
+
+def worst_batch_of(recording: Recording, series: DeviceSeries) -> WorstBatchView | None:
+    forecast = recording.last(WorstBatch, series.device.index)
+    return worst_batch_view(forecast, usable_bytes(recording, series) if forecast else None)
+
+
+def _spike_to_come(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
+    worst = worst_batch_of(recording, series)
+    if worst is None or not len(series):
+        return
+    peaks, peak = series.per_step("peak_allocated", PASSES), worst.peak_allocated
+    if not is_near_capacity(recording, series, peak) or peak < STILL_TO_COME * peaks.max():
+        return
+    failure = recording.last(Failure) if recording.status == "oom" else None
+    if failure and failure.samples and worst.samples[0] in failure.samples.indices:
+        return  # it came, and has a finding of its own
+    usable = format_size(usable_bytes(recording, series))
+    verdict = f"nearly all of the {usable}" if worst.fits else f"more than the {usable}"
+    cut = f"Truncate or drop samples longer than {worst.max_length:,}" if worst.max_length else ""
+    yield Finding(
+        kind="batch_spike",
+        severity="warning",
+        cause="worst_batch",
+        summary=(
+            f"Batch spike ahead: the worst batch will need about {format_size(peak)}, {verdict} "
+            f"available. Its {worst.longest}."
+        ),
+        fix=f"{cut or 'Use a smaller batch'}, or batch by a budget of tokens.",
+        bytes=peak - int(np.median(peaks)),
+        samples=worst.samples,
+        _details=samples_row(Samples(worst.samples, worst.lengths)),
+    )
+
+
+def _highest_spike(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
     peaks = series.per_step("peak_allocated", PASSES)
     if len(series) < LEAST_STEPS or peaks.max() <= 0:
         return
@@ -60,7 +100,8 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
     )
     step = series.step_at(row)
     excess = excess_at_spike(recording, series.device.index, PASSES, step, peak, normal)
-    details = excess.details
+    samples = batch.samples if batch else None
+    details = [*samples_row(samples), *excess.details]
     if batch and len(batch.shapes) > 1:
         shapes = ", ".join(f"{name} {shape}" for name, shape in batch.shapes.items())
         details = [("inputs", shapes), *details]
@@ -77,6 +118,7 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
         step=step,
         bytes=peak - normal,
         sites=excess.sites or (batch.sites if batch else []),
+        samples=samples.indices if samples else None,
         _details=details,
         _rows=(max(row - 20, 0), min(row + 20, len(series) - 1)),
     )

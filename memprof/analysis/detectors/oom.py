@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memprof.analysis.detectors.batch_spikes import worst_batch_of
 from memprof.analysis.detectors.excess import excess_at_failure
 from memprof.analysis.detectors.oom_facts import engine_rows, facts_of, state_rows
 from memprof.analysis.detectors.plan_command import plan_rows
 from memprof.analysis.finding import Finding
 from memprof.analysis.kinds import KINDS
+from memprof.analysis.worst_batch import samples_row
 from memprof.common.units import count_of, format_size
 from memprof.oom.advice import advise
 from memprof.oom.cause import cause_of, reason
@@ -128,6 +130,8 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         ("module", failure.module),
         ("request", failure.tensor and f"matches {failure.tensor}"),
         ("batch", _shapes_text(failure)),
+        *samples_row(failure.samples),
+        ("length cap", None if growth else _cap_text(failure, recording)),
         cause_row(cause, evidence_for(facts) if facts.is_stated else _reason(cause, figures)),
         ("leak", growth and growth.text),
         ("memory", memory_text(figures)),
@@ -159,6 +163,7 @@ def _fatal(failure: Failure, recording: Recording, others: list[Finding]) -> Fin
         bytes=figures.requested,
         sites=failure.sites,
         holder=growth.holder if growth else None,
+        samples=failure.samples.indices if failure.samples else None,
         _details=[(label, text) for label, text in details if text],
         _rows=(max(recording.steps - 50, 0), recording.steps - 1) if recording.steps else None,
     )
@@ -188,7 +193,8 @@ def _survived(failures: list[Failure], recording: Recording) -> Finding:
         step=step,
         bytes=figures.requested,
         sites=last.sites,
-        _details=[("module", last.module)] if last.module else [],
+        samples=last.samples.indices if last.samples else None,
+        _details=([("module", last.module)] if last.module else []) + samples_row(last.samples),
     )
 
 
@@ -229,6 +235,14 @@ def _composition_text(filled: Composition) -> str:
     ranked = sorted(filled.parts.items(), key=lambda part: -part[1])
     shown = (part for part in ranked if part[1] > filled.total / 1000)
     return ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in shown)
+
+
+def _cap_text(failure: Failure, recording: Recording) -> str | None:
+    series = next((s for s in recording.devices if s.device.name == failure.device_name), None)
+    worst = worst_batch_of(recording, series) if series is not None else None
+    if worst is None or not worst.max_length or failure.phase not in ("forward", "backward"):
+        return None
+    return f"Every batch would fit with samples cut to length {worst.max_length:,}."
 
 
 def _shapes_text(failure: Failure) -> str | None:

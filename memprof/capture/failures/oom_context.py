@@ -108,6 +108,7 @@ class OomContext:
             failure.shapes = (
                 model_calls.shapes if model_calls and is_eval else recorder.batches.inputs
             )
+        failure.samples = recorder.batches.samples_at_failure(failure.phase, failure.shapes)
 
     def _failing_device(self, message: Message) -> int | None:
         sources, backend = self._recorder.meter.sources, message.figures.backend

@@ -1,0 +1,222 @@
+"""Watches indices go into DataLoaders and batches come out. It draws nothing itself."""
+
+import functools
+import math
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from memprof.capture.core import tensors
+from memprof.capture.core.error_boundary import ErrorBoundary
+from memprof.capture.samples import loader_private
+from memprof.capture.samples.padding import unpadded_lengths
+from memprof.common.patching import Patches
+from memprof.recording.schema import Shapes
+from memprof.sources.torch_private import never_compiled
+
+REMEMBERED = 160  # batches: Trainer fetches all of a step's micro-batches at once
+LARGEST_BATCH = 4096
+FIRST_MEASURED = 3
+LOOKED_BACK = 8
+Indices = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Feed:
+    """One iterator of a DataLoader."""
+
+    iterator: "weakref.ref[Any]"
+    dataset: int | None  # its id; None for a stream
+    reads_ahead: bool | None = None  # Accelerate's loaders keep one batch back
+    drawn: dict[int, Indices | None] = field(default_factory=dict)
+    held: "Drawn | None" = None
+    batches: int = 0
+    most_elements: int = 0
+    keeps_order: bool = False  # collating was seen not to sort the samples by length
+    first_burst: int = -1
+    first_burst_size: int = 0
+    thread: int = 0
+
+    @property
+    def parts(self) -> loader_private.LoaderParts | None:
+        iterator = self.iterator()
+        return None if iterator is None else loader_private.parts_of(iterator)
+
+
+@dataclass(slots=True, eq=False)
+class Drawn:
+    """A batch, without its tensors."""
+
+    feed: Feed
+    indices: Indices
+    shapes: Shapes
+    lengths: list[int] | None  # of its rows, without their padding
+    burst: int = 0  # the same for batches that came with no model call between them
+
+
+class LoaderWatch:
+    """Remembers the latest batches, and says which of them a model was given."""
+
+    def __init__(self, boundary: ErrorBoundary) -> None:
+        self.recent: deque[Drawn] = deque(maxlen=REMEMBERED)
+        self.burst = 0  # the caller advances it at each model call
+        self._boundary = boundary
+        self._feeds: dict[int, Feed] = {}
+        self._patches = Patches()
+
+    def install(self) -> None:
+        if (iterators := loader_private.iterator_class()) is not None:
+            self._patches.wrap(iterators, loader_private.DRAW, self._wrap_draw)
+            self._patches.wrap(iterators, "__next__", self._wrap_next)
+
+    def remove(self) -> None:
+        self._boundary.stopped = True
+        self._patches.undo()
+
+    def given(self, inputs: Shapes, burst: int, is_eval: bool = False) -> list[Drawn]:
+        """The batch behind a model call's inputs. Several, if one step's are alike in shape."""
+        earlier = [drawn for drawn in list(self.recent) if drawn.burst <= burst]
+        if not earlier:
+            return []
+        last = [drawn for drawn in earlier if drawn.burst == earlier[-1].burst]
+        last = last[-1:] if is_eval else last
+        near = earlier[-len(last) - LOOKED_BACK :]
+        scores = {drawn: _likeness(inputs, drawn.shapes) for drawn in near}
+        best = [drawn for drawn in near if scores[drawn] == max(scores.values())]
+        feed = best[-1].feed
+        own = [drawn for drawn in last if drawn.feed is feed]
+        # A prefetcher of the program's own fetches more at first than later, or has a thread.
+        may_lag = feed.thread != threading.get_ident() or (
+            not is_eval and feed.first_burst_size > len(own)
+        )
+        if not scores[best[-1]]:  # the program changed the batch before it called the model
+            sizes = {size for shape in inputs.values() for size in shape[:2]}
+            return last if len(last) == 1 and not may_lag and len(last[0].indices) in sizes else []
+        if may_lag:
+            return best if len(best) == 1 else []
+        return [drawn for drawn in best if drawn in own]
+
+    def _wrap_draw(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(original)
+        @never_compiled
+        def draw(iterator: Any) -> Any:
+            index = original(iterator)
+            self._boundary.run(self._drew, iterator, index)
+            return index
+
+        return draw
+
+    def _wrap_next(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(original)
+        @never_compiled
+        def __next__(iterator: Any) -> Any:
+            try:
+                batch = original(iterator)
+            except StopIteration:
+                self._boundary.run(self._ended, iterator)
+                raise
+            self._boundary.run(self._yielded, iterator, batch)
+            return batch
+
+        return __next__
+
+    def _feed(self, iterator: Any) -> Feed:
+        feed = self._feeds.get(id(iterator))
+        if feed is None or feed.iterator() is not iterator:
+            self._feeds = {key: f for key, f in self._feeds.items() if f.iterator() is not None}
+            parts = loader_private.parts_of(iterator)
+            feed = Feed(weakref.ref(iterator), parts and id(parts.dataset))
+            self._feeds[id(iterator)] = feed
+        return feed
+
+    def _drew(self, iterator: Any, index: Any) -> None:
+        feed = self._feed(iterator)
+        if feed.dataset is not None:
+            task = loader_private.next_task(iterator)
+            if not task and loader_private.open_tasks(iterator) != ():  # workers that persist
+                feed.drawn, feed.held = {}, None
+            feed.drawn[task] = _as_indices(index)
+
+    def _yielded(self, iterator: Any, batch: Any) -> None:
+        feed = self._feed(iterator)
+        waiting = loader_private.open_tasks(iterator)
+        done = [feed.drawn.pop(task) for task in list(feed.drawn) if task not in waiting]
+        if len(done) != 1 or done[0] is None:
+            return
+        if feed.reads_ahead is None:
+            feed.reads_ahead, feed.thread = _is_called_by_accelerate(), threading.get_ident()
+        found = tensors.inputs_of((batch,), {})
+        drawn: Drawn | None = _describe(feed, done[0], found)
+        if feed.reads_ahead:
+            drawn, feed.held = feed.held, drawn
+        self._hand_over(drawn)
+
+    def _ended(self, iterator: Any) -> None:
+        feed = self._feed(iterator)
+        drawn, feed.held = feed.held, None
+        self._hand_over(drawn)
+
+    def _hand_over(self, drawn: Drawn | None) -> None:
+        if drawn is not None:
+            feed, drawn.burst = drawn.feed, self.burst
+            if feed.first_burst in (-1, self.burst):
+                feed.first_burst, feed.first_burst_size = self.burst, feed.first_burst_size + 1
+            self.recent.append(drawn)
+
+
+def _describe(feed: Feed, indices: Indices, found: list[tuple[str, Any]]) -> Drawn:
+    shapes, lengths = tensors.shapes_of(found), None
+    elements = sum(map(math.prod, shapes.values()))
+    feed.batches += 1
+    # Only a batch that could be a spike is worth reading.
+    if elements > feed.most_elements or feed.batches <= FIRST_MEASURED:
+        feed.most_elements = max(elements, feed.most_elements)
+        lengths = unpadded_lengths(found, len(indices))
+        if lengths is not None:
+            feed.keeps_order |= lengths not in (sorted(lengths), sorted(lengths, reverse=True))
+    return Drawn(feed, indices, shapes, lengths)
+
+
+def _as_indices(index: Any) -> Indices | None:
+    """None for keys that are not integers."""
+    if type(index) is not list:
+        if tensors.is_tensor(index) and tensors.device_name(index) != "cpu":
+            return None
+        if tensors.is_tensor(index) or issubclass(type(index), (np.ndarray, np.generic)):
+            index = index.tolist()
+        index = list(index) if type(index) in (list, tuple, range) else [index]
+    if not 0 < len(index) <= LARGEST_BATCH:
+        return None
+    kinds = set(map(type, index))
+    if kinds == {int}:
+        return tuple(index)
+    is_whole = all(issubclass(kind, (int, np.integer)) for kind in kinds)
+    return tuple(map(int, index)) if is_whole else None
+
+
+def _is_called_by_accelerate() -> bool:
+    frame = sys._getframe().f_back
+    while frame is not None and (
+        frame.f_code.co_name == "__next__"
+        or frame.f_globals.get("__name__", "").startswith("memprof.")
+    ):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "accelerate.data_loader"
+
+
+def _likeness(inputs: Shapes, batch: Shapes) -> int:
+    def points(one: list[int], other: list[int]) -> int:
+        if len(one) < 2 or len(other) < 2:
+            return 0
+        if one[:2] == other[:2]:
+            return 3 if one == other else 2
+        is_shifted = one[0] == other[0] and one[1] == other[1] - 1  # as in tokens[:, :-1]
+        return int(is_shifted or one[:2] == other[1::-1])
+
+    return sum(max((points(s, t) for t in batch.values()), default=0) for s in inputs.values())

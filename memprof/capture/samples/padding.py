@@ -1,0 +1,54 @@
+"""The lengths of a padded batch's rows, for datasets that make each sample only when asked."""
+
+from typing import Any
+
+import torch
+
+from memprof.capture.core import tensors
+from memprof.sources import torch_private
+
+MOST_ELEMENTS = 2**18
+
+
+def unpadded_lengths(found: list[tuple[str, Any]], rows: int) -> list[int] | None:
+    """From a mask, a tensor of lengths or the padding itself. It allocates no tensor."""
+    with torch_private.no_torch_function():
+        plain = [(name, tensor) for name, tensor in found if _is_readable(tensor, rows)]
+        padded = [
+            (n, t) for n, t in plain if t.dim() > 1 and 0 < rows * t.shape[1] <= MOST_ELEMENTS
+        ]
+        if not padded:
+            return None
+        for name, tensor in padded:
+            if name.endswith("attention_mask") and tensor.dim() == 2:
+                return [sum(map(bool, row)) for row in tensor.tolist()]
+        first = padded[0][1]
+        width = first.shape[1]
+        if rows == 1:
+            return [width]
+        for name, tensor in plain:
+            if "len" in name and tensor.dim() == 1 and not tensor.is_floating_point():
+                lengths = tensor.tolist()
+                if max(lengths) == width:
+                    return lengths
+        return _before_padding(first[(..., *[0] * (first.dim() - 2))].tolist())
+
+
+def _is_readable(tensor: Any, rows: int) -> bool:
+    is_dense = type(tensor) is torch.Tensor and not tensor.is_nested
+    if not is_dense or tensor.layout != torch.strided or tensor.is_quantized:
+        return False
+    is_here = tensors.device_name(tensor) == "cpu"
+    return is_here and tensor.dim() > 0 and tensor.shape[0] == rows and tensor.numel() > 0
+
+
+def _before_padding(rows: list[list[Any]]) -> list[int] | None:
+    width = len(rows[0])
+    runs = [next((n for n in range(1, width) if row[-1 - n] != row[-1]), width) for row in rows]
+    # The filler is what ends some row in the longest run. A row of one value shows nothing.
+    run, at = max(((run, at) for at, run in enumerate(runs) if run < width), default=(0, 0))
+    if run < 2:
+        return None
+    filler = rows[at][-1]
+    lengths = [width - run * (row[-1] == filler) for row, run in zip(rows, runs, strict=True)]
+    return lengths if min(lengths) > 0 else None
