@@ -16,6 +16,7 @@ from memprof.callbacks.session import Session, attach_on_init
 from memprof.common.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
 from memprof.runtime import profiler
+from memprof.runtime.delivery import OnFinding
 
 Method = Callable[..., Any]
 
@@ -31,6 +32,7 @@ class MemProfLightningCallback(_Base):
     """Profiles `fit()`, `validate()`, `test()` and `predict()`.
 
     Recordings go to `output_dir`, or to `memprof-runs/` under the Trainer's `default_root_dir`.
+    `on_finding` is called between steps with each new warning or error, and may raise.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "MemProfLightningCallback":
@@ -39,9 +41,11 @@ class MemProfLightningCallback(_Base):
             _inherit_from_imported()
         return super().__new__(cls)
 
-    def __init__(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, output_dir: str | os.PathLike[str] | None = None, on_finding: OnFinding | None = None
+    ) -> None:
         self._output_dir = profiler.checked_folder(output_dir)
-        self._session = Session()
+        self._session = Session(on_finding)
         self._step = 0
         self._sees_loops_return = False
 
@@ -52,13 +56,18 @@ class MemProfLightningCallback(_Base):
         is_outermost = not session.is_open
         session.begin(trainer, self._output_dir or _default_folder(trainer), stage == "fit")
         if is_outermost:
+            ours = [c for c in trainer.callbacks if isinstance(c, MemProfLightningCallback)]
+            session.listen([callback._session for callback in ours])
             session.controls.attempt(_wrap_log_and_save, trainer, session)
             self._sees_loops_return = bool(session.controls.attempt(self._wrap_eval_loops, trainer))
             session.add_settings(lambda: _settings_of(trainer))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._send_peaks(trainer)
-        self._end(None)
+        try:
+            self._session.deliver_last_findings()
+        finally:
+            self._end(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._session.raised(exception, "eval")
@@ -88,6 +97,7 @@ class MemProfLightningCallback(_Base):
         every = trainer.log_every_n_steps
         if every and (_logger_step(trainer) + 1) % every == 0:
             self._send_peaks(trainer)
+        self._session.deliver_findings()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._session.enter("eval")

@@ -14,6 +14,7 @@ from memprof.common.patching import Patches
 from memprof.common.units import MIB
 from memprof.runtime import profiler
 from memprof.runtime.controls import Controls
+from memprof.runtime.delivery import OnFinding, checked_on_finding
 
 
 def attach_on_init(trainer_class: type, attach: Callable[[Any], None], patches: Patches) -> None:
@@ -32,9 +33,10 @@ def attach_on_init(trainer_class: type, attach: Callable[[Any], None], patches: 
 
 
 class Session:
-    """Profiles between `begin` and `end`, which may nest. No method raises."""
+    """Profiles between `begin` and `end`, which may nest. No method raises its own error."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_finding: OnFinding | None = None) -> None:
+        self.on_finding = checked_on_finding(on_finding)
         self.profiler: profiler.Profiler | None = None
         self.patches = Patches()  # undone at the outermost `end`
         self.trackers = ErrorBoundary("logging to experiment trackers", warn)
@@ -76,11 +78,28 @@ class Session:
     def end(self, error: BaseException | None = None) -> None:
         if self._depth == 1 and self.profiler is not None:
             self.patches.undo()
+            self.profiler.delivery.forget(self)
             self._training_ends()
             self._depth = 0
             self.profiler.release(error)
         elif self._depth:
             self._depth -= 1
+
+    def listen(self, sessions: "list[Session]") -> None:
+        """For every callback that the trainer has, since only the first does any work."""
+        if self.profiler is not None and self.is_open:
+            self.profiler.delivery.frameworks.add(id(self))
+            self.profiler.listen(self, [session.on_finding for session in sessions])
+
+    def deliver_findings(self) -> None:
+        """This one raises whatever `on_finding` does."""
+        if self.profiler is not None and self.is_open:
+            self.profiler.delivery.deliver()
+
+    def deliver_last_findings(self) -> None:
+        """Those of an evaluation that no step follows."""
+        if self._depth == 1:
+            self.deliver_findings()
 
     def add_settings(self, describe: Callable[[], dict[str, Any]]) -> None:
         if (active := self.profiler) is not None and self.is_open:

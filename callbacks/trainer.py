@@ -21,6 +21,7 @@ from memprof.callbacks.trainer_subclass import adopt
 from memprof.common.patching import Patches
 from memprof.recording.runs import DEFAULT_FOLDER
 from memprof.runtime import profiler
+from memprof.runtime.delivery import OnFinding
 
 
 class UnknownError(Exception):
@@ -31,11 +32,14 @@ class MemProfCallback(TrainerCallback):
     """Profiles `train()`, `evaluate()` and `predict()`.
 
     Recordings go to `output_dir`, or to `memprof-runs/` under the Trainer's own `output_dir`.
+    `on_finding` is called between steps with each new warning or error, and may raise.
     """
 
-    def __init__(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, output_dir: str | os.PathLike[str] | None = None, on_finding: OnFinding | None = None
+    ) -> None:
         self._output_dir = profiler.checked_folder(output_dir)
-        self._session = Session()
+        self._session = Session(on_finding)
         self._forecaster = Forecaster()
         self._began_late = False
         _adopt_if_adding(sys._getframe().f_back)
@@ -69,6 +73,7 @@ class MemProfCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._session.step_ends(state.global_step)
         self._session.controls.with_recorder(self._forecaster.step_ended)
+        self._session.deliver_findings()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs.get("eval_dataloader")
@@ -94,6 +99,7 @@ class MemProfCallback(TrainerCallback):
     def _begin(self, trainer: Any, args: Any, trains: bool) -> None:
         folder = self._output_dir or os.path.join(args.output_dir or ".", DEFAULT_FOLDER)
         self._session.begin(trainer, folder, trains)
+        self._session.listen([callback._session for callback in _callbacks_of(trainer) or [self]])
 
     def _begin_late(self, args: Any) -> None:
         """For a callback appended to the handler's list, whose first event is inside `train()`."""
@@ -150,9 +156,13 @@ def _find_trainer(frame: FrameType | None) -> tuple[Any, FrameType | None]:
     return None, None
 
 
-def _callback_of(trainer: Any) -> MemProfCallback | None:
+def _callbacks_of(trainer: Any) -> list[MemProfCallback]:
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
-    return next((c for c in callbacks if isinstance(c, MemProfCallback)), None)
+    return [callback for callback in callbacks if isinstance(callback, MemProfCallback)]
+
+
+def _callback_of(trainer: Any) -> MemProfCallback | None:
+    return next(iter(_callbacks_of(trainer)), None)
 
 
 def _put_early(trainer: Any, callback: MemProfCallback) -> None:

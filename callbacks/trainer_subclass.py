@@ -78,7 +78,10 @@ def _entry_point(base: type, callback_of: Finder, name: str, phase: str | None) 
             raise
         if phase is not None:
             session.leave(phase)
-        session.end()
+        try:
+            session.deliver_last_findings()
+        finally:
+            session.end()
         return result
 
     return wrapper

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from memprof.common.errors import InputError
 from memprof.common.messages import warn
 from memprof.runtime import profiler
+from memprof.runtime.delivery import OnFinding, checked_on_finding
 
 if TYPE_CHECKING:
     from memprof.api.run import Run
@@ -25,20 +26,28 @@ class _Habit:
     has_hinted = False
 
 
-def profile(output_dir: str | os.PathLike[str] | None = None) -> "Profile":
-    """Profile one step or a whole loop. Recordings go to `output_dir`, or `memprof-runs/`."""
+def profile(
+    output_dir: str | os.PathLike[str] | None = None, on_finding: OnFinding | None = None
+) -> "Profile":
+    """Profile one step or a whole loop. Recordings go to `output_dir`, or `memprof-runs/`.
+
+    `on_finding` is called between steps with each new warning or error, and may raise.
+    """
     caller = sys._getframe(1)
-    return Profile(
-        profiler.checked_folder(output_dir), (caller.f_code.co_filename, caller.f_lineno)
-    )
+    place = (caller.f_code.co_filename, caller.f_lineno)
+    return Profile(profiler.checked_folder(output_dir), place, checked_on_finding(on_finding))
 
 
 class Profile:
     """What `memprof.profile()` returns."""
 
     def __init__(
-        self, output_dir: str | os.PathLike[str] | None, place: tuple[str, int] | None
+        self,
+        output_dir: str | os.PathLike[str] | None,
+        place: tuple[str, int] | None,
+        on_finding: OnFinding | None = None,
     ) -> None:
+        self._on_finding = on_finding
         self._output_dir = output_dir
         self._place = place
         self._profiler: profiler.Profiler | None = None
@@ -81,6 +90,7 @@ class Profile:
         finally:
             self._in_step = False
         active.controls.step_ends()
+        active.delivery.deliver()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -119,14 +129,23 @@ class Profile:
 
     def _start(self) -> None:
         if not self._started:
-            self._started = True
             self._profiler = profiler.acquire(self._output_dir, earlier=self._profiler)
+            self._started = True
+            if self._profiler is not None:
+                self._profiler.listen(self, [self._on_finding])
 
     def _stop(self, error: BaseException | None) -> None:
-        if self._started and self._profiler is not None:
-            self._started = False
-            self._profiler.controls.release_steps(self)
-            self._profiler.release(error)
+        if not self._started or (active := self._profiler) is None:
+            return
+        try:
+            if error is None:  # the last step's findings
+                active.delivery.deliver()
+        finally:
+            if self._started:  # or `on_finding` has called `stop()`
+                self._started = False
+                active.delivery.forget(self)
+                active.controls.release_steps(self)
+                active.release(error)
 
     def _hint_if_habit(self) -> None:
         active = self._profiler

@@ -4,8 +4,8 @@ import atexit
 import os
 import platform
 import sys
-import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,9 +22,10 @@ from memprof.common.imports import ipython_shell, when_imported
 from memprof.common.messages import warn
 from memprof.common.patching import Patches
 from memprof.recording import schema
-from memprof.recording.runs import DEFAULT_FOLDER, spawned_by
-from memprof.recording.writer import Writer
+from memprof.recording.writer import Writer, spare_folder, wanted_folder
 from memprof.runtime.controls import Controls
+from memprof.runtime.delivery import Delivery, OnFinding
+from memprof.runtime.interrupts import keep_interrupts
 from memprof.runtime.report_process import make_report
 from memprof.sources.host import Host
 
@@ -35,10 +36,19 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "light
 
 _active: "Profiler | None" = None
 _lock = threading.RLock()
+# Set under `memprof run`, which records each process in its own folder, forks too.
+before_start: Callable[[], None] | None = None
+after_fork: Callable[[], None] | None = None
 
 
 def is_disabled() -> bool:
     return os.environ.get("MEMPROF_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def uncaught_error() -> BaseException | None:
+    """At exit: the exception that ended the program."""
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules or ipython_shell()
+    return None if is_interactive else getattr(sys, "last_value", None)
 
 
 def checked_folder(output_dir: Any) -> str | os.PathLike[str] | None:
@@ -57,15 +67,20 @@ def acquire(
     global _active
     if is_disabled():
         return None
+    if before_start is not None:
+        before_start()
     with _lock:
         if _active is None:
+            starting = None
             try:
-                _active = Profiler(_event_log_for(folder, earlier))
-                _active.start()
-            except Exception as error:
-                if _active is not None:
-                    _active.detach()
+                _active = starting = Profiler(_event_log_for(folder, earlier))
+                starting.start()
+            except BaseException as error:
                 _active = None
+                if starting is not None:
+                    starting.abandon(error)
+                if not isinstance(error, Exception):  # Ctrl-C
+                    raise
                 warn(f"could not start ({type(error).__name__}: {error}). Training goes on.")
                 return None
         _active.users += 1
@@ -81,13 +96,11 @@ def _event_log_for(folder: str | os.PathLike[str] | None, earlier: "Profiler | N
         earlier.event_log.writer.reopen()
         return earlier.event_log
     header = launch_info.describe_process()
-    wanted = Path(DEFAULT_FOLDER if folder is None else folder).expanduser().absolute()
+    wanted = wanted_folder(folder)
     try:
         writer = Writer(wanted, header, warn)
     except OSError as error:
-        spare = Path(tempfile.mkdtemp(prefix="memprof-"))
-        writer = Writer(spare, header, warn)
-        warn(f"cannot write to {wanted} ({error.strerror}), so the recording goes to {spare}")
+        writer = Writer(spare_folder(wanted, error, warn), header, warn)
     return EventLog(writer, header)
 
 
@@ -99,7 +112,8 @@ class Profiler:
         self.users = 0
         self.controls = Controls()
         self.failed = False
-        self.has_spawned = False
+        self.makes_report = self.prints_summary = True
+        self.delivery = Delivery()
         self.patches = Patches()
         self.boundary = ErrorBoundary("profiling", self._report_error)
         self.host = Host()
@@ -110,7 +124,7 @@ class Profiler:
         self._running = False
         self._oom_recorder = OomRecorder(event_log, self.host, self._phase)
         self._oom_boundary = ErrorBoundary("the OOM diagnosis", self._report_error)
-        self._watches_cells = self._ran_out = False
+        self._watches_cells = False
 
     @property
     def path(self) -> Path:
@@ -123,6 +137,7 @@ class Profiler:
 
     def start(self) -> None:
         self._running = True
+        keep_interrupts(self.patches)
         self.monitor.start()
         self.patches.on_undo(when_imported("torch", lambda _: self.boundary.run(self._attach)))
         atexit.register(self._stop_at_exit)
@@ -130,6 +145,11 @@ class Profiler:
 
     def add_settings(self, values: dict[str, Any]) -> None:
         self.boundary.run(self.event_log.event, schema.SettingsEvent(values))
+
+    def listen(self, owner: object, functions: list[OnFinding | None]) -> None:
+        """Until `delivery.forget(owner)`, they are called with each new live finding."""
+        self.delivery.listen(owner, functions)
+        self.boundary.run(self._install_delivery)
 
     def release(self, error: BaseException | None = None) -> None:
         """`error` is the exception that is leaving the profiled code, if any."""
@@ -153,12 +173,17 @@ class Profiler:
         if self._running and self._oom_boundary.run(self._oom_recorder.saw, error):
             self._oom_boundary.run(self._watch_notebook_cells)
 
-    def reported_runs(self) -> list[Path]:
-        """A recording for each run to report on: a parent that only spawned ranks has none."""
-        spawned = spawned_by(self.path) if self.has_spawned else None
-        if spawned is None:
-            return [self.path]
-        return [self.path, spawned] if self.event_log.rows or self._ran_out else [spawned]
+    def leave_exit_to_caller(self) -> None:
+        """The caller will run the exit handlers, and `finish` after them."""
+        atexit.unregister(self._stop_at_exit)
+
+    def abandon(self, error: BaseException) -> None:
+        """Undo a start that did not get to its end."""
+        closing = ErrorBoundary("profiling", lambda _: None)
+        closing.run(self.detach)
+        closing.run(self.event_log.event, schema.End("error", exceptions.recorded_text(error)))
+        closing.run(self.event_log.writer.close)
+        closing.run(self.monitor.stop)
 
     def detach(self) -> None:
         """Undo every patch."""
@@ -179,7 +204,26 @@ class Profiler:
         boundary = ErrorBoundary("part of the OOM diagnosis", self._report_error)
         self._oom_recorder.oom_context = OomContext(recorder, self.monitor, boundary)
         LibraryPatches(recorder, self.patches, self.error_passed).install()
+        self.event_log.sample_room = self._sample_room
+        self.patches.on_undo(lambda: setattr(self.event_log, "sample_room", list))
+        self._install_delivery()
         self._write_versions()
+
+    def _sample_room(self) -> list[schema.Event]:
+        """The heartbeat's samples come too seldom for a fast leak."""
+        sources: dict[int, Any] = self.recorder.meter.sources if self.recorder else {}
+        samples: list[schema.Event] = [schema.HostSample(self.host.rss(), *self.host.read())]
+        for index, source in sources.items():
+            if hasattr(source, "uuid") and (sample := self.monitor.driver_sample(index, source)):
+                self.event_log.event_for_report(sample)
+                samples.append(sample)
+        return samples
+
+    def _install_delivery(self) -> None:
+        if self.delivery.is_wanted and self.recorder is not None:
+            self.delivery.install(self.recorder, self.patches)
+            self.event_log.on_finding = self.delivery.add
+            self.patches.on_undo(lambda: setattr(self.event_log, "on_finding", None))
 
     def _phase(self) -> str:
         return "setup" if self.recorder is None else self.recorder.machine.phase
@@ -214,34 +258,33 @@ class Profiler:
         )
 
     def _stop(self, error: BaseException | None) -> None:
-        end = self._oom_boundary.run(self._oom_recorder.ending, error)
-        if end is None:
-            end = schema.End("error" if exceptions.is_failure(error) else "finished")
-        self.failed, self._ran_out = end.status != "finished", end.status == "oom"
-        if not self._ran_out:
-            self._oom_recorder.remove_stale_snapshot()
+        closing = ErrorBoundary("profiling", self._report_error)
+        end = schema.End("error" if exceptions.is_failure(error) else "finished")
         try:
+            end = self._oom_boundary.run(self._oom_recorder.ending, error) or end
+            self.failed = end.status != "finished"
+            if end.status != "oom":
+                self._oom_recorder.remove_stale_snapshot()
             self.controls.with_recorder(lambda recorder: recorder.flush(self.failed))
-            self.monitor.stop()
-        finally:
-            closing = ErrorBoundary("profiling", self._report_error)
-            closing.run(self.detach)
-        closing.run(self._write_versions)
-        closing.run(self.event_log.event, end)
-        closing.run(self.event_log.writer.close)
-        closing.run(self._write_report)
+        finally:  # also on Ctrl-C
+            try:
+                self.monitor.stop()
+            finally:
+                closing.run(self.detach)
+                closing.run(self._write_versions)
+                closing.run(self.event_log.event, end)
+                closing.run(self.event_log.writer.close)
+        if self.makes_report:
+            closing.run(self._write_report)
 
     def _stop_at_exit(self) -> None:
-        is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
-        self.finish(None if is_interactive else getattr(sys, "last_value", None))
+        self.finish(uncaught_error())
 
     def _write_report(self) -> None:
-        # The parent prints for the ranks that it spawned, since it outlives a killed one.
-        speaks = (self.event_log.header.rank == 0 or self.failed) and launch_info.spawned is None
-        for recording in self.reported_runs():
-            cause = make_report(recording, speaks)
-            if cause is not None and not self.event_log.writer.has_warned:
-                warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
+        speaks = self.prints_summary and (self.event_log.header.rank == 0 or self.failed)
+        cause = make_report(self.path, speaks)
+        if cause is not None and not self.event_log.writer.has_warned:
+            warn(f"no report was made ({cause}). Try: memprof report {self.path.parent}")
 
     def _report_error(self, text: str) -> None:
         if not self._has_reported_error:
@@ -257,6 +300,8 @@ def _forget_in_child() -> None:
     if profiler is not None:
         profiler.boundary.stopped = True
         profiler.detach()
+    if after_fork is not None:
+        after_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import memprof
-from memprof.common.messages import say
+from memprof.common.messages import is_terminal, say
 
 TIMEOUT_SECONDS = 300
 
@@ -17,11 +17,11 @@ def make_report(recording: Path, print_it: bool) -> str | None:
     if print_it:
         command.append("--print")
     package_parent = str(Path(memprof.__path__[0]).parent)
-    environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
+    environment = {**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"}
     if "-packages" not in package_parent:  # a checkout that was never installed
         paths = [package_parent, *filter(None, [os.environ.get("PYTHONPATH")])]
         environment["PYTHONPATH"] = os.pathsep.join(paths)
-    if sys.stderr is not None and sys.stderr.isatty() and "NO_COLOR" not in environment:
+    if is_terminal() and "NO_COLOR" not in environment:
         environment["FORCE_COLOR"] = "1"
     try:
         done = subprocess.run(

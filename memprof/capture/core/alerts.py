@@ -1,4 +1,4 @@
-"""Prints each finding once during the run. The final report may withdraw it."""
+"""Prints each finding once during the run, and passes it on. The final report may withdraw it."""
 
 from memprof.analysis.kinds import KINDS
 from memprof.capture.core.event_log import EventLog
@@ -47,6 +47,9 @@ class Alerts:
         if training_peak and peak > SPIKE * training_peak and "eval_spike" not in self._said:
             self._review_in(0)
 
+    def forecast_made(self) -> None:
+        self._review_in(0)
+
     def review_if_due(self) -> None:
         is_due = self._due_row is not None and self._event_log.rows >= self._due_row
         if is_due and self._budget.is_left:
@@ -54,14 +57,20 @@ class Alerts:
             self.review()
 
     def review(self) -> None:
-        if self._event_log.header.rank:
+        rank, listener = self._event_log.header.rank, self._event_log.on_finding
+        if rank and listener is None:
             return
         from memprof.analysis.detectors.registry import findings_of
         from memprof.analysis.finding import identity, in_order
         from memprof.analysis.finding_text import format_finding
 
         with self._budget.charged():
-            findings = in_order(findings_of(self._event_log.recent()))
+            recent = self._event_log.recent()
+            # Without these, the CUDA context and other processes would pass for free memory.
+            for sample in self._event_log.sample_room():
+                sample.row = recent.steps
+                recent.events.append(sample)
+            findings = in_order(findings_of(recent))
         for finding in findings:
             first, last = finding._rows or (0, 0)
             is_early = last - first < _evidence_needed(finding.kind, finding.cause)
@@ -73,7 +82,10 @@ class Alerts:
             self._said_holders.add(finding.holder or "")
             if KINDS[finding.kind].may_level_off:
                 finding._details.append(("so far", "If this levels off, the report withdraws it."))
-            warn(format_finding(finding))
+            if not rank:
+                warn(format_finding(finding))
+            if listener is not None:
+                listener(finding, self._event_log.rows)
 
     def _review_in(self, steps: int) -> None:
         row = self._event_log.rows + steps

@@ -50,5 +50,5 @@ class ErrorBoundary:
 def _raised_by_signal_handler(error: Exception) -> bool:
     """A handler runs wherever the main thread happens to be, and its exception is the user's."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
