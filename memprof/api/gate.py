@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from memprof.analysis.kinds import KINDS
 from memprof.common.errors import InputError
+from memprof.common.messages import warn
 from memprof.common.units import format_size, parse_size
 
 if TYPE_CHECKING:  # it imports NumPy, which has to wait for the program's own settings
@@ -38,9 +39,9 @@ class Gate:
         if not self.kinds and self.max_memory is None:
             return []
         analysis = _whole_run(recording)
-        return [] if analysis is None else self.judge(analysis)
-
-    def judge(self, analysis: "Analysis") -> list[str]:
+        if analysis is None:
+            return []
+        self.say_what_was_not_checked(analysis)
         reasons = [
             f"--fail-on {finding.kind}: {finding.summary}"
             for finding in analysis.problems
@@ -67,6 +68,13 @@ class Gate:
             elif peak > self.max_memory:
                 reasons.append(f"{limit}: the peak on {where} was {format_size(peak)}")
         return reasons
+
+    def say_what_was_not_checked(self, analysis: "Analysis") -> None:
+        """It passes, but not in silence."""
+        checks = analysis.to_dict().get("checks", {}) if self.kinds and analysis.steps else {}
+        for kind in sorted(self.kinds & checks.keys()):
+            if checks[kind]["state"] == "not_checked":
+                warn(f"{kind} was not checked: {checks[kind]['reason']}")
 
 
 def _whole_run(recording: Path) -> "Analysis | None":

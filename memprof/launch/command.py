@@ -21,7 +21,7 @@ from memprof.runtime.report_process import make_report
 NO_MODEL = (
     "No Python process of this command ran a PyTorch model. memprof cannot follow one that starts "
     "with -I, -E or -S, with PYTHONPATH replaced (add to it instead: PYTHONPATH=src:$PYTHONPATH), "
-    "in a container, or on a cluster that was already running."
+    "in a container, or as the child of a service that was already running."
 )
 
 

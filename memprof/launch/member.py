@@ -15,6 +15,7 @@ from memprof.common.messages import warn
 from memprof.common.patching import Patches
 from memprof.launch.child_ranks import follow_spawned_ranks
 from memprof.launch.environment import Command
+from memprof.launch.ray_workers import follow_ray_workers
 
 if TYPE_CHECKING:  # most processes never need these
     from memprof.launch.first_use import FirstUse
@@ -68,6 +69,7 @@ class Member:
         for framework, glue in FRAMEWORKS.items():
             self._when_imported(framework, functools.partial(self._attach, glue))
         self._when_imported("torch.multiprocessing", self._follow_spawn)
+        self._when_imported("ray", lambda ray: follow_ray_workers(ray, self._patches, command))
         self._when_imported("memprof.runtime.profiler", self._go_first)
 
     def announce(self) -> None:
@@ -187,7 +189,9 @@ class Member:
         @functools.wraps(original)
         def _exit(status: int) -> Any:
             try:
-                self.finish(exit_with(status))
+                # A watchdog's thread must not wait for a lock that the hung one holds.
+                if threading.current_thread() is threading.main_thread():
+                    self.finish(exit_with(status))
             finally:
                 original(status)
 

@@ -80,6 +80,7 @@ def _run(test: Any, function: Any, gate: Gate, given: Profile | None) -> None:
                 active.controls.with_recorder(lambda recorder: _name_holders(recorder, frames))
         if gate.kinds or gate.max_memory is not None:
             analysis = read_run(active.path)
+            gate.say_what_was_not_checked(analysis)
             if reasons := _on_findings(analysis, gate) + _on_peak(analysis, gate, start):
                 scratch = None  # it is kept, for the report
                 reasons.append(f"For the whole report: memprof report {active.path.parent}")

@@ -74,13 +74,14 @@ def _working(candidates: list[Candidate]) -> list[Candidate]:
     """Leaves out processes that only started others, and tells ranks from their children."""
     sizes = Counter(candidate.header.command for candidate in candidates)
     ancestors = {(*_place(c.header), pid) for c in candidates for pid in c.header.ancestors}
-    kept = []
-    for candidate in candidates:
-        header = candidate.header
-        has_children = header.role == "main" or (*_place(header), header.pid) in ancestors
-        is_launcher = header.command is not None and sizes[header.command] > 1 and has_children
-        if candidate.has_worked or not is_launcher or _was_killed(candidate):
-            kept.append(candidate)
+    kept = [
+        candidate
+        for candidate in candidates
+        if candidate.has_worked
+        or candidate.header.command is None
+        or sizes[candidate.header.command] == 1
+        or _matters(candidate, (*_place(candidate.header), candidate.header.pid) in ancestors)
+    ]
     claims = {(*_place(c.header), c.header.pid): _claim(c.header) for c in kept}
     working = []
     for candidate in kept:
@@ -104,9 +105,12 @@ def _claim(header: Header) -> tuple[object, ...]:
     return header.rank, header.world_size, header.parent, header.rendezvous
 
 
-def _was_killed(candidate: Candidate) -> bool:
-    """It may have been loading a model when the host ran out of memory."""
-    return candidate.reader.read().status == "killed"
+def _matters(idle: Candidate, has_children: bool) -> bool:
+    """One that was killed may have been loading a model when the host ran out of memory."""
+    header = idle.header
+    if header.role == "main" or has_children:
+        return idle.reader.read().status == "killed"
+    return header.world_size > 1 or idle.reader.read().status != "finished"
 
 
 def _jobs(candidates: list[Candidate]) -> list[Job]:
@@ -131,9 +135,17 @@ def _jobs(candidates: list[Candidate]) -> list[Job]:
 
 def _nearest(header: Header, jobs: list[Job]) -> Job | None:
     """The newest job that could be this rank's, and one under the same command if there is any."""
-    own = (job for job in reversed(jobs) if job[0].header.command == header.command)
+    own = (
+        job
+        for job in reversed(jobs if header.command else [])
+        if job[0].header.command == header.command and _lacks(job, header.rank)
+    )
     possible = itertools.chain(own, reversed(jobs))
     return next((job for job in possible if not any(_differ(header, m.header) for m in job)), None)
+
+
+def _lacks(job: Job, rank: int) -> bool:
+    return all(member.header.rank != rank for member in job)
 
 
 def _differ(one: Header, other: Header) -> bool:
@@ -144,7 +156,7 @@ def _differ(one: Header, other: Header) -> bool:
 
 
 def _belongs(header: Header, job: Job) -> bool:
-    if any(member.header.rank == header.rank for member in job):
+    if not _lacks(job, header.rank):
         return False
     last_seen = max(member.last_seen for member in job)
     if any(member.header.command == header.command for member in job) and header.command:

@@ -60,7 +60,7 @@ def _columns(value: Any, size: int, depth: int) -> Iterator[Column]:
         if is_whole and value.is_cpu and not value.is_nested and value.shape == (size,):
             yield functools.partial(_taken, functools.cache(lambda: np.array(value.tolist())))
     elif kind is torch.utils.data.Subset:
-        inner, chosen = instance_dict(value).get("dataset"), instance_dict(value).get("indices")
+        inner, chosen = (instance_dict(value).get(name, ()) for name in ("dataset", "indices"))
         if type(chosen) in (list, tuple, range, np.ndarray, torch.Tensor):
             rows = np.array(chosen.tolist() if type(chosen) is torch.Tensor else chosen, np.int64)
             yield from (_through(rows, c) for c in _columns(inner, _size(inner), depth))

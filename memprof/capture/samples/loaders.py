@@ -88,14 +88,15 @@ class LoaderWatch:
         last = last[-1:] if is_eval else last
         near = earlier[-len(last) - LOOKED_BACK :]
         scores = {drawn: _likeness(inputs, drawn.shapes) for drawn in near}
-        best = [drawn for drawn in near if scores[drawn] == max(scores.values())]
+        highest = max(scores.values())
+        best = [drawn for drawn in near if scores[drawn] == highest]
         feed = best[-1].feed
         own = [drawn for drawn in last if drawn.feed is feed]
         # A prefetcher of the program's own fetches more at first than later, or has a thread.
         may_lag = feed.thread != threading.get_ident() or (
             not is_eval and feed.first_burst_size > len(own)
         )
-        if not scores[best[-1]]:  # the program changed the batch before it called the model
+        if not highest:  # the program changed the batch before it called the model
             sizes = {size for shape in inputs.values() for size in shape[:2]}
             return last if len(last) == 1 and not may_lag and len(last[0].indices) in sizes else []
         if may_lag:

@@ -7,7 +7,7 @@ import os
 import sys
 
 _VARIABLE = "PYTHON_MEMPROF_RUN"  # as in launch/environment.py
-_AWAITED = ("torch", "memprof.runtime.profiler")
+_AWAITED = ("torch", "ray", "memprof.runtime.profiler")
 
 TYPE_CHECKING = False  # `typing` takes longer to import than all the rest
 if TYPE_CHECKING:
@@ -47,17 +47,17 @@ class _Loader:
         self._real.exec_module(module)
         if self._finder in sys.meta_path:
             sys.meta_path.remove(self._finder)
-            _join()
+            _join(module.__name__)
 
 
-def _join() -> None:
+def _join(library: str) -> None:
     try:
         from memprof.launch.member import join_from_environment
 
         join_from_environment()
     except Exception as error:
         _leave_note(
-            f"{sys.executable} imported torch, but is not profiled ({type(error).__name__}: "
+            f"{sys.executable} imported {library}, but is not profiled ({type(error).__name__}: "
             f"{error}). Install memprof for that interpreter: pip install torch-memprof"
         )
 
@@ -81,7 +81,7 @@ def _start() -> None:
     is_off = os.environ.get("MEMPROF_DISABLE", "").lower() not in ("", "0", "false", "no")
     if os.environ.get(_VARIABLE) and not is_off:
         if "torch" in sys.modules:  # by a .pth file
-            _join()
+            _join("torch")
         else:
             sys.meta_path.insert(0, _Finder())
     # The user's own takes this one's place. If there is none, `site` expects the ImportError.
