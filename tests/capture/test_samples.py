@@ -157,6 +157,15 @@ def test_a_hidden_cut_is_learned_from_the_longest_samples_batch(tmp_path):
     assert early["peak_allocated"] > 4 * final["peak_allocated"]
 
 
+def test_a_buffer_that_stops_growing_gives_no_forecast(tmp_path):
+    class Chunked(Attention):
+        def forward(self, tokens):
+            torch.empty(min(tokens.numel(), 256), 2**16)
+            return super().forward(tokens)
+
+    assert train(tmp_path, shuffled(rows()), Chunked())[0] is None
+
+
 def test_a_sampler_of_the_users_gives_no_forecast(tmp_path):
     class Batches:
         def __iter__(self):

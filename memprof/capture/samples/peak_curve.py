@@ -5,12 +5,16 @@ ones where the activations are. But forward and backward make the same allocatio
 order at every length, and each one's size is a polynomial. So each is fitted, and all are replayed.
 """
 
+import functools
+import linecache
+import os
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from memprof.recording.model import Ints
+from memprof.recording.sites import Frame
 from memprof.sources.source import Trace
 
 Floats = NDArray[np.float64]
@@ -25,6 +29,7 @@ class Replay:
     sizes: Ints
     last_alive: Ints  # the position of the last allocation that each one lived to see
     older: Ints  # at each position, the bytes in blocks from before the batch
+    is_chunked: NDArray[np.bool_]  # its size may stop growing at a length that was not seen
 
 
 def replay_of(traces: list[Trace], start: int) -> Replay | None:
@@ -32,7 +37,7 @@ def replay_of(traces: list[Trace], start: int) -> Replay | None:
     length = traces[-1].now - start
     sizes, last_alive = np.zeros(length, np.int64), np.zeros(length, np.int64)
     older, until = np.zeros(length + 1, np.int64), start
-    by_address: dict[int, int] = {}
+    is_chunked, by_address = np.zeros(length, bool), dict[int, int]()
     for trace in traces:
         if trace.first > until:
             return None
@@ -43,6 +48,7 @@ def replay_of(traces: list[Trace], start: int) -> Replay | None:
             if block.born > until:
                 at = block.born - start - 1
                 sizes[at], last_alive[at] = block.size, last
+                is_chunked[at] = bool(block.stack) and _works_in_chunks(block.stack[-1])
             elif block.address in by_address:  # an earlier trace saw it born
                 last_alive[by_address[block.address]] = last
             else:
@@ -52,14 +58,20 @@ def replay_of(traces: list[Trace], start: int) -> Replay | None:
             if block.born > until and block.died > trace.now:
                 by_address[block.address] = block.born - start - 1
         until = trace.now
-    return Replay(sizes, last_alive, np.cumsum(older)[:-1]) if length else None
+    return Replay(sizes, last_alive, np.cumsum(older)[:-1], is_chunked) if length else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _works_in_chunks(frame: Frame) -> bool:
+    file, line, _ = frame
+    return "chunk" in os.path.basename(file) or "(min(" in linecache.getline(file, line)
 
 
 class PeakCurve:
     """Made from replays that are alike in all but their sizes, at two lengths or more."""
 
     def __init__(self, replays: dict[int, Replay], latest: Replay) -> None:
-        self._latest = latest
+        self._latest, self._longest = latest, max(replays)
         lengths = np.array(sorted(replays), np.float64)
         sizes = np.array([replays[length].sizes for length in sorted(replays)], np.float64)
         self._terms = np.zeros((3, sizes.shape[1]))  # of 1, the length and its square
@@ -85,7 +97,9 @@ class PeakCurve:
         return int((own + self._latest.older).max()), int(self._sizes(length)[survives].sum())
 
     def is_sure_at(self, length: int) -> bool:
-        guessed = self._levels(self._sizes(length) * self._is_open)
+        sizes = self._sizes(length)
+        growth = np.maximum(sizes - self._sizes(self._longest), 0) * self._latest.is_chunked
+        guessed = self._levels(np.where(self._is_open, sizes, growth))
         return bool(guessed.max() <= MOST_GUESSED * self.at(length)[0])
 
     def _accept(self, terms: Floats, lengths: Floats, sizes: Floats, tolerance: float) -> None:
