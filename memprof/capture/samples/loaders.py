@@ -18,12 +18,13 @@ from memprof.capture.samples import loader_private
 from memprof.capture.samples.padding import unpadded_lengths
 from memprof.common.patching import Patches
 from memprof.recording.schema import Shapes
-from memprof.sources.torch_private import never_compiled
+from memprof.sources.torch_private import never_compiled, no_torch_function
 
 REMEMBERED = 160  # batches: Trainer fetches all of a step's micro-batches at once
 LARGEST_BATCH = 4096
 FIRST_MEASURED = 3
 LOOKED_BACK = 8
+_ROWS = (list, tuple)
 Indices = tuple[int, ...]
 
 
@@ -36,6 +37,8 @@ class Feed:
     reads_ahead: bool | None = None  # Accelerate's loaders keep one batch back
     drawn: dict[int, Indices | None] = field(default_factory=dict)
     held: "Drawn | None" = None
+    outline: list[Any] | None = None  # of the last batch, with its shapes
+    shapes: Shapes = field(default_factory=dict)
     batches: int = 0
     most_elements: int = 0
     keeps_order: bool = False  # collating was seen not to sort the samples by length
@@ -152,8 +155,7 @@ class LoaderWatch:
             return
         if feed.reads_ahead is None:
             feed.reads_ahead, feed.thread = _is_called_by_accelerate(), threading.get_ident()
-        found = tensors.inputs_of((batch,), {})
-        drawn: Drawn | None = _describe(feed, done[0], found)
+        drawn: Drawn | None = _describe(feed, done[0], batch)
         if feed.reads_ahead:
             drawn, feed.held = feed.held, drawn
         self._hand_over(drawn)
@@ -171,8 +173,13 @@ class LoaderWatch:
             self.recent.append(drawn)
 
 
-def _describe(feed: Feed, indices: Indices, found: list[tuple[str, Any]]) -> Drawn:
+def _describe(feed: Feed, indices: Indices, batch: Any) -> Drawn:
+    outline = _outline(batch)
+    if outline and outline == feed.outline and feed.batches >= FIRST_MEASURED:
+        return Drawn(feed, indices, feed.shapes, None)  # short steps mostly have one shape
+    found = tensors.inputs_of((batch,), {})
     shapes, lengths = tensors.shapes_of(found), None
+    feed.outline, feed.shapes = outline, shapes
     elements = sum(map(math.prod, shapes.values()))
     feed.batches += 1
     # Only a batch that could be a spike is worth reading.
@@ -182,6 +189,18 @@ def _describe(feed: Feed, indices: Indices, found: list[tuple[str, Any]]) -> Dra
         if lengths is not None:
             feed.keeps_order |= lengths not in (sorted(lengths), sorted(lengths, reverse=True))
     return Drawn(feed, indices, shapes, lengths)
+
+
+def _outline(batch: Any) -> list[Any] | None:
+    """The shapes of a batch that is only plain tensors, at a fraction of the usual cost."""
+    parts = batch.values() if type(batch) is dict else batch if type(batch) in _ROWS else (batch,)
+    if set(map(type, parts)) != {tensors.Tensor}:
+        return None
+    try:
+        with no_torch_function():
+            return list(map(tensors.shape_of, parts))
+    except RuntimeError:  # nested
+        return None
 
 
 def _as_indices(index: Any) -> Indices | None:
