@@ -157,6 +157,19 @@ def test_a_hidden_cut_is_learned_from_the_longest_samples_batch(tmp_path):
     assert early["peak_allocated"] > 4 * final["peak_allocated"]
 
 
+def test_a_mask_that_a_kernel_pads_is_known_for_a_square(tmp_path):
+    class Masked(Attention):
+        def forward(self, tokens):
+            length = tokens.shape[1]
+            self.mask = torch.empty(64, length, -(-length // 8) * 8)
+            loss = super().forward(tokens)
+            del self.mask
+            return loss
+
+    early, run = train(tmp_path, shuffled(rows()), Masked())
+    assert early["peak_allocated"] == pytest.approx(peak_of(run), rel=0.02)
+
+
 def test_a_buffer_that_stops_growing_gives_no_forecast(tmp_path):
     class Chunked(Attention):
         def forward(self, tokens):

@@ -19,6 +19,7 @@ from memprof.sources.source import Trace
 
 Floats = NDArray[np.float64]
 CLOSE = 0.02  # of a block's size: kernels round their workspaces up
+ALIGNMENTS = (8, 16, 32, 64, 128)  # attention kernels pad their masks and statistics
 MOST_GUESSED = 0.12  # of the peak, in blocks that follow no rule
 
 
@@ -83,12 +84,16 @@ class PeakCurve:
             for form in ((1, 0, 0), (0, 1, 0), (0, 0, 1), (-1, 1, 0), (1, -2, 1), (1, 1, 0)):
                 scale = sizes[-1] / max(float(_powers(lengths[-1:])[0] @ form), 1.0)
                 self._accept(np.outer(form, scale), lengths, sizes, tolerance)
+            if not tolerance:
+                self._accept_aligned(lengths, sizes)
             for count in range(2, min(len(lengths), 4) * (not tolerance)):
                 terms = np.zeros_like(self._terms)
                 terms[:count] = np.linalg.lstsq(_powers(lengths)[:, :count], sizes, rcond=None)[0]
                 self._accept(np.where(terms[count - 1] > 0, terms, 0), lengths, sizes, tolerance)
         # The rest depend on something else as well, such as the data.
-        self._terms[1, self._is_open] = (sizes / lengths[:, None]).max(0)[self._is_open]
+        is_steep = sizes[-1] > sizes[0] * (lengths[-1] / lengths[0]) ** 1.5
+        for power, chosen in ((1, self._is_open & ~is_steep), (2, self._is_open & is_steep)):
+            self._terms[power, chosen] = (sizes / lengths[:, None] ** power).max(0)[chosen]
 
     def at(self, length: int) -> tuple[int, int]:
         """The highest level, and what the batch's own blocks hold when backward ends."""
@@ -107,6 +112,16 @@ class PeakCurve:
         fits = self._is_open & (errors <= 0.25 + tolerance * sizes).all(0)
         self._terms[:, fits] = terms[:, fits]
         self._is_open &= ~fits
+
+    def _accept_aligned(self, lengths: Floats, sizes: Floats) -> None:
+        """At the lengths that matter, the padding is too small to count."""
+        for alignment in ALIGNMENTS:
+            padded = np.ceil(lengths / alignment) * alignment
+            for power, form in ((1, padded), (2, padded * lengths), (2, padded**2)):
+                scale = sizes[-1] / form[-1]
+                fits = self._is_open & (np.abs(np.outer(form, scale) - sizes) <= 0.25).all(0)
+                self._terms[power, fits] = scale[fits]
+                self._is_open &= ~fits
 
     def _sizes(self, length: int) -> Floats:
         return np.maximum(_powers(np.array([float(length)]))[0] @ self._terms, 0)

@@ -14,7 +14,7 @@ from memprof.capture.samples import collation
 from memprof.capture.samples.collation import Collation
 from memprof.capture.samples.columns import columns_of
 from memprof.capture.samples.loaders import Drawn, LoaderWatch
-from memprof.capture.samples.peak_curve import PeakCurve, Replay, replay_of
+from memprof.capture.samples.peak_curve import ALIGNMENTS, PeakCurve, Replay, replay_of
 from memprof.capture.samples.samplers import worst_batch
 from memprof.common.budget import Budget
 from memprof.recording.model import Ints
@@ -208,7 +208,9 @@ class WorstBatchWatch:
             update_peak += curve.at(length)[1] - curve.at(rule.seen_in(usable[-1].batch) or 1)[1]
             inputs, rounding = latest.input_bytes.get(name, 0), now.allocated - now.requested
             self._models[index] = _Model(curve, length, inputs, rounding, update_peak)
-            self.is_learning = self.is_learning and len(group) < ENOUGH_LENGTHS
+            # Among lengths that are padded alike, a mask's square would pass for a line.
+            is_spread = len({-(-at // ALIGNMENTS[0]) for at in group}) > 1
+            self.is_learning = self.is_learning and not (is_spread and len(group) >= ENOUGH_LENGTHS)
 
     def _write(self) -> None:
         if self._rule is None or self._worst is None:
