@@ -16,7 +16,7 @@ from memprof.runtime.report_process import make_report
 
 EXIT_WAIT_SECONDS = 10.0  # workers are told to stop as their program ends
 POLL_SECONDS = 0.1
-DISMISSED = "A worker was stopped by a signal after its work. It is judged on what it had recorded."
+DISMISSED = "A signal ended a worker, but the command succeeded. It is judged on what it recorded."
 
 
 def conclude(command: Command, recording: Path, has_succeeded: bool) -> None:
@@ -62,7 +62,9 @@ def _was_dismissed(recording: Recording, run: list[Recording]) -> bool:
         return False
     trains = any("backward" in series.phases for series in recording.devices)
     if trains:
-        is_resting = endings.last_phase(recording) not in TRAINING_PHASES
-        return recording.header.role == "worker" and is_resting
+        # Only an optimizer's step shows in time that a phase is over, and `forward` stays open.
+        updates = any("optimizer_step" in series.phases for series in recording.devices)
+        is_busy = updates and endings.last_phase(recording) in TRAINING_PHASES[1:]
+        return recording.header.role == "worker" and not is_busy
     served_another = any(r.status == "finished" and r.steps for r in run)
     return recording.header.role == "worker" or served_another
