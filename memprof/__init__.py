@@ -2,6 +2,8 @@
 
 Only the names in `__all__` are public. Each is imported on first use, so that
 `import memprof` loads neither torch nor a training framework.
+
+PYTEST_DONT_REWRITE: pytest warns of a plugin's package that was imported before it started.
 """
 
 import importlib

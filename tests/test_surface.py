@@ -22,11 +22,11 @@ PLAN_OPTIONS = (
     "quantize attention strategy offload host_memory deepspeed trust_remote_code script"
 )
 PARAMETERS = {
-    "MemProfCallback": "output_dir",
-    "MemProfLightningCallback": "output_dir",
+    "MemProfCallback": "output_dir on_finding",
+    "MemProfLightningCallback": "output_dir on_finding",
     "load": "folder",
     "plan": f"model gpu {PLAN_OPTIONS}",
-    "profile": "output_dir",
+    "profile": "output_dir on_finding",
 }
 FLAGS = {
     "demo": "-o",

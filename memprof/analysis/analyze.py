@@ -1,15 +1,17 @@
 """Runs every detector over a run's recordings and gathers what reports need."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memprof.analysis import endings
+from memprof.analysis.detectors.batch_spikes import worst_batch_of
 from memprof.analysis.detectors.imbalance import find_imbalance
 from memprof.analysis.detectors.killed import find_host_kill, find_lost_peers
 from memprof.analysis.detectors.oom import find_ooms
 from memprof.analysis.detectors.registry import findings_of
 from memprof.analysis.finding import Finding, as_json, identity, in_order
+from memprof.analysis.jobs import jobs_in, numbering
 from memprof.analysis.summary import DeviceSummary, summarize
 from memprof.common.units import count_of, name_ranks
 from memprof.recording.model import Recording
@@ -54,7 +56,11 @@ class Analysis:
 def analyze(recordings: list[Recording]) -> Analysis:
     recordings = [endings.settle(recording) for recording in recordings]
     first = endings.failed_first(recordings)
-    devices = [summarize(r, series) for r in recordings for series in r.devices]
+    devices = [
+        replace(summarize(r, series), worst_batch=worst_batch_of(r, series))
+        for r in recordings
+        for series in r.devices
+    ]
     findings: list[Finding] = []
     # Of two equal findings, the one that is kept is the earlier.
     for recording in sorted(recordings, key=lambda recording: recording is not first):
@@ -64,7 +70,9 @@ def analyze(recordings: list[Recording]) -> Analysis:
         findings += [*find_ooms(recording, own), *own]
     if first is not None:
         findings += find_lost_peers(first, recordings)
-    findings += list(find_imbalance(recordings, devices, findings))
+    for job in jobs_in(recordings):
+        ranks = {recording.rank for recording in job}
+        findings += list(find_imbalance(job, [d for d in devices if d.rank in ranks], findings))
     return Analysis(
         recordings=recordings,
         status=_status(recordings, first),
@@ -106,7 +114,7 @@ def _fold_ranks(findings: list[Finding]) -> list[Finding]:
 
 
 def _notices(recordings: list[Recording], first: Recording | None) -> list[str]:
-    notices = []
+    notices = numbering(recordings)
     if missing := endings.missing_ranks(recordings):
         notices.append(
             f"No recording from {name_ranks(missing)[:200]}. If other nodes wrote to their own "

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from memprof.analysis.peak import Peak, peak_of
+from memprof.analysis.worst_batch import WorstBatchView
 from memprof.recording.model import DeviceSeries, Ints, PhaseSeries, Recording
 from memprof.recording.schema import Composition, DriverSample, Modules, ModuleUse, Overhead
 
@@ -48,6 +49,7 @@ class DeviceSummary:
     driver: DriverView | None
     overhead: Overhead | None = None
     peak: Peak | None = None
+    worst_batch: WorstBatchView | None = None
 
     @property
     def name(self) -> str:
@@ -81,6 +83,7 @@ class DeviceSummary:
             "peak_reserved": self.peak_reserved,
             "phases": {name: phase.to_dict() for name, phase in self.phases.items()},
             "peak": self.peak and self.peak.to_dict(),
+            "worst_batch": self.worst_batch and self.worst_batch.to_dict(),
             "composition": filled and {"phase": filled.phase, **filled.parts},
             "modules": [dict(vars(module)) for module in self.modules],
             "driver": self.driver and dict(vars(self.driver)),

@@ -54,7 +54,10 @@ class Recorder:
         self.breakdown = PeakBreakdown(event_log, self.meter, self.models)
         self._overhead = OverheadLog(event_log, self.meter)
         self.leak_scanner = self._new_leak_scanner(event_log)
-        self.batches = BatchWatch(event_log)
+        naming = ErrorBoundary("naming samples", report_error, torch_private.swap_compile_callback)
+        self.batches = BatchWatch(
+            event_log, self.meter, naming, lambda: self.leak_scanner.alerts.forecast_made()
+        )
         listing = ErrorBoundary(
             "listing the peak's tensors", report_error, torch_private.swap_compile_callback
         )
@@ -92,6 +95,7 @@ class Recorder:
         self._monitor.meter = self.meter
         self._garbage.install()
         self._hooks.install()
+        self.batches.loaders.install()
 
     def flush(self, failed: bool) -> None:
         totals = self.machine.finish(failed)
@@ -102,6 +106,7 @@ class Recorder:
     def stop(self) -> None:
         self.boundary.stopped = True
         self._hooks.remove()
+        self.batches.loaders.remove()
         self._garbage.remove()
         self.meter.close()
 
@@ -135,6 +140,8 @@ class Recorder:
         if self.module_memory.active and phase.startswith("optimizer"):
             self.breakdown.sample_before_update()
         self.peaks.marks.append((phase, self.meter.latest.copy()))
+        if self.batches.worst.is_following:
+            self.batches.phase_changed(phase)
         if phase not in _EVERY_STEP:
             self._trace(self.peaks.history.phase_began, phase)
         if phase == "eval":
@@ -198,7 +205,7 @@ class Recorder:
             self._last_peaks = peaks
             self.breakdown.step_ended(totals, self.module_memory.gradients_at_peak)
             self.batches.write_if_notable(totals)
-        self.batches.step_ended()
+        self.batches.step_ended(totals)
         names = self.module_memory.names() if self.module_memory.active else {}
         self._end_sample(created_state="optimizer_init" in totals)
         if now - self._searched_at > DEVICE_SEARCH_SECONDS:

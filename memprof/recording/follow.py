@@ -24,7 +24,10 @@ class Follower:
         return hashlib.sha256(ascii(sizes).encode()).hexdigest()[:16]
 
     def readers(self) -> list[Reader]:
-        readers = [self._readers.setdefault(r.path, r) for r in find_run(self._path)]
+        readers = []
+        for found in find_run(self._path):
+            readers.append(self._readers.setdefault(found.path, found))
+            readers[-1].place = found.place
         if self._path.is_dir():
             self._path = readers[0].path
         return readers

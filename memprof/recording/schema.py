@@ -51,7 +51,12 @@ class Header:
     run_id: str | None = None
     argv: list[str] = field(default_factory=list)
     cwd: str = ""
-    parent: str | None = None  # the recording of the process that spawned this rank
+    parent: str | None = None  # names the process that spawned this rank
+    command: str | None = None  # the id of the `memprof run` that it is under
+    role: str = "main"  # or, for a process that the command started, "child" or "worker"
+    ancestors: list[int] = field(default_factory=list)  # process ids, nearest first
+    rendezvous: dict[str, str] = field(default_factory=dict)  # where its job's ranks meet
+    job: int = 0  # set on reading: which of the run's jobs it is a rank of
 
 
 @dataclass
@@ -267,11 +272,31 @@ class Modules(Event):
 
 
 @dataclass
+class Samples:
+    """A batch's indices into its loader's dataset: the longest first, where lengths are known."""
+
+    indices: list[int]
+    lengths: list[int] | None = None
+
+
+@dataclass
+class WorstBatch(Event):
+    """The expected peak of the worst batch that the sampler can make. It replaces the last."""
+
+    device: int
+    peak_allocated: int
+    samples: list[int]
+    lengths: list[int]
+    curve: list[list[int]] = field(default_factory=list)  # [a cap on lengths, the peak with it]
+
+
+@dataclass
 class Batch(Event):
     """The inputs of the first step, and of steps whose peak stood out."""
 
     shapes: Shapes
     sites: list[Site] = field(default_factory=list)
+    samples: Samples | None = None
 
 
 @dataclass
@@ -374,6 +399,7 @@ class Failure(Event):
     shards: int | None = None  # the ranks over which weights, gradients and state are all divided
     signs: dict[str, str] = field(default_factory=dict)  # as in memprof.oom.context.signs
     engine: EngineShare | None = None
+    samples: Samples | None = None
 
 
 @dataclass
@@ -398,6 +424,7 @@ EVENTS: dict[str, type[Event]] = {
     "overhead": Overhead,
     "modules": Modules,
     "batch": Batch,
+    "worst_batch": WorstBatch,
     "look": ScanEvent,
     "cycle": Cycle,
     "evaluation": Evaluation,

@@ -139,6 +139,8 @@ def _closing_rows(
         pairs = (f"{printable(name, 60)} {size}" for name, size in zip(names, sizes, strict=True))
         rows.append(("activations", ", ".join(pairs)))
     rows += peak_rows.overhead_lines(device) if device else []
+    if device and device.worst_batch:
+        rows.append(("worst batch", str(device.worst_batch)))
     if device and device.driver:
         parts = figures.driver_parts(device.driver)
         terms = " + ".join(f"{format_size(p.bytes)} {p.label}" for p in parts if p.bytes)

@@ -101,6 +101,8 @@ def _rises(values: list[int]) -> int:
 def _signal(series: DeviceSeries, counts_up: bool, last_scan: int) -> Ints:
     """The per-step total that shows this growth best. Block counts ignore the batch's shape."""
     signal = series.blocks if counts_up and series.blocks.max() > 0 else series.floor
+    if "optimizer_step" not in series.phases and last_scan < len(signal) - 1:
+        signal = signal[:-1]  # an inferred last step ends with the program, its variables gone
     known = np.flatnonzero(signal >= 0)
     if len(known) in (0, len(signal)):
         return signal

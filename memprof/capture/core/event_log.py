@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from memprof.common.messages import warn
 from memprof.recording import schema
@@ -31,6 +32,9 @@ class EventLog:
         self.header = header
         self.step = 0  # the last finished step, as the framework numbers it
         self.rows = 0
+        # For live warnings: who is told of each, with its row, and what says how much room is left.
+        self.on_finding: Callable[[Any, int], None] | None = None
+        self.sample_room: Callable[[], list[schema.Event]] = list
         self._declarations: deque[bytes] = deque(maxlen=512)
         self._recent: deque[bytes] = deque()
         self._recent_bytes = 0

@@ -69,10 +69,14 @@ class Meter:
         self._declared: set[int] = set()
         self._tracing = self._inputs_bypass_counter = self._cpu_has_model = False
         self._unmeasured = "unknown"
-        self.find_gpus()
-        # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
-        if not self.sources and not gpu_may_appear():
-            self._start_cpu()
+        try:
+            self.find_gpus()
+            # Where a GPU may yet be used, the CPU is counted only once a model runs on it.
+            if not self.sources and not gpu_may_appear():
+                self._start_cpu()
+        except BaseException:  # Ctrl-C, while nobody else has this meter to close
+            self.close()
+            raise
 
     @property
     def has_gpu(self) -> bool:

@@ -186,6 +186,10 @@ class PeakTracer:
                 step += phase not in ("setup", "eval", "log", "save")
                 self._event_log.event(Inventory(index, phase, total, _sorted(rows), step, True))
 
+    def function_returned(self, frame: types.FrameType) -> None:
+        """Its variables are about to go, and may hold what the peak was made of."""
+        self._survey_heap([frame], self._meter.read())
+
     def run_ended(self, totals: dict[str, Interval], peaks: dict[int, int], failed: bool) -> None:
         for index, peak in self._waiting.items():
             self._list(index, TRAINING, peak)
