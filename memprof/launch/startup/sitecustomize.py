@@ -58,7 +58,7 @@ def _join(library: str) -> None:
     except Exception as error:
         _leave_note(
             f"{sys.executable} imported {library}, but is not profiled ({type(error).__name__}: "
-            f"{error}). Install memprof for that interpreter: pip install torch-memprof"
+            f"{error}). Install memprof for that interpreter."
         )
 
 
