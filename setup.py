@@ -15,7 +15,7 @@ counter = Extension(
 null_driver = Extension(
     "memprof.simulate._null_driver",
     sorted(glob.glob("memprof/simulate/csrc/*.c")),
-    depends=["memprof/simulate/csrc/cards.h"],
+    depends=sorted(glob.glob("memprof/simulate/csrc/*.h")),
     define_macros=[("_GNU_SOURCE", None)],
     libraries=["dl", "pthread"],
     extra_link_args=["-Wl,-soname,libcuda.so.1"],

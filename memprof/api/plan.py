@@ -51,6 +51,7 @@ def plan(
     gpus: int | None = None,
     batch_size: int | None = None,
     seq_len: int | None = None,
+    image_size: int | None = None,
     eval_batch_size: int | None = None,
     grad_accum: int | None = None,
     precision: str | None = None,
@@ -64,6 +65,7 @@ def plan(
     host_memory: str | int | None = None,
     deepspeed: Path | None = None,
     trust_remote_code: bool = False,
+    search: bool = True,
 ) -> Plan:
     """Predict whether a training run fits a GPU, and what to change, without a GPU.
 
@@ -80,5 +82,6 @@ def plan(
     words = [script] if isinstance(script, (str, os.PathLike)) else script or []
     options = {name: arguments[name] for name in SETTING_NAMES}
     request = read_request(model, [*map(str, words)], gpu, host_memory, trust_remote_code, options)
+    request.search = search
     with PlanProgress(quiet=bool(words)) as progress:
         return Plan(solve(request, progress.show))

@@ -24,17 +24,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--gpu", metavar="NAME_OR_SIZE", help="such as A100-80GB, RTX4090 or 24GB")
     add("--gpus", type=int, metavar="N", help="default: 1")
     add("--host-memory", metavar="SIZE", help="the node's RAM, to be checked too")
+    add("--no-search", action="store_true", help="give the verdict, and try no other settings")
     add("--json", action="store_true", help="print the plan as JSON, and nothing else")
     add = parser.add_argument_group("for a MODEL (defaults are Trainer's)").add_argument
     add("--batch-size", type=int, metavar="N", help="on each GPU; default: 8")
     add("--seq-len", type=int, metavar="N", help="default: the model's limit, at most 2048")
+    add("--image-size", type=int, metavar="PIXELS", help="each image's side; default: the model's")
     add("--eval-batch-size", type=int, metavar="N", help="default: 8; 0 for no evaluation")
     add("--grad-accum", type=int, metavar="N", help="default: 1")
     add("--precision", help="fp32 (default), bf16-mixed, fp16-mixed, bf16-true or fp16-true")
     add("--optimizer", help="Trainer's name: adamw_torch, adamw_torch_fused, adamw_8bit, sgd, ...")
     add("--checkpointing", action="store_true", help="recompute activations in backward")
     add("--lora", type=int, metavar="RANK", help="train adapters on all linear layers")
-    add("--quantize", metavar="4bit", help="with --lora: QLoRA")
+    add("--quantize", metavar="BITS", help="with --lora: 4bit (QLoRA) or 8bit")
     add("--attention", help="eager, sdpa or flash_attention_2; default: the model's")
     add("--strategy", help="ddp (default), fsdp, zero1, zero2 or zero3")
     add("--offload", action="store_true", help="optimizer state, and sharded parameters, to RAM")
@@ -57,6 +59,7 @@ def execute(args: argparse.Namespace) -> int:
     request = read_request(
         args.model, script, args.gpu, args.host_memory, args.trust_remote_code, options
     )
+    request.search = not args.no_search
     console = open_console(sys.stdout)
 
     def on_verdict(answer: PlanResult) -> None:

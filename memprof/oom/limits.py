@@ -3,6 +3,9 @@
 from memprof.common.units import GIB, MIB
 
 TYPICAL_CONTEXT = 512 * MIB  # CUDA's context and its libraries: what plans count on
+# A bare context with lazy loading, as nvidia-smi shows it on an RTX 3090. Only a job that fails
+# even with this is called too big.
+SMALLEST_CONTEXT = 256 * MIB
 LARGEST_CONTEXT = 3 * GIB // 2  # beyond this, memory outside the allocator is someone else's
 NCCL_BUFFERS = 512 * MIB
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from memprof.oom.limits import TIGHT, overhead
+from memprof.oom.limits import SMALLEST_CONTEXT, TIGHT, overhead
 from memprof.planning.replay import Prediction, predict
 from memprof.planning.settings import PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
@@ -16,16 +16,28 @@ class DryRunOutcome:
     request: PlanRequest
     settings: TrainConfig
     prediction: Prediction
+    needs_small_context: bool = False  # it would fail beside one of the usual size
 
     @classmethod
     def of(cls, request: PlanRequest, settings: TrainConfig, trace: Trace) -> "DryRunOutcome":
         room, safe = request.room(settings), request.safe_room(settings)
-        return cls(request, settings, predict(trace, room, safe))
+        prediction = predict(trace, room, safe)
+        if prediction.failing_phase and prediction.peak_allocated < request.largest_room:
+            at_best = predict(trace, request.largest_room, safe)
+            if not at_best.failing_phase:
+                at_best.with_expandable_segments = prediction.with_expandable_segments
+                return cls(request, settings, at_best, needs_small_context=True)
+        return cls(request, settings, prediction)
+
+    @property
+    def context(self) -> int:
+        """What is counted for CUDA itself."""
+        return SMALLEST_CONTEXT if self.needs_small_context else overhead(self.settings.gpus)
 
     @property
     def needed(self) -> int:
         """What the card must have: the allocator's peak and the CUDA context."""
-        return self.prediction.least_reserved + overhead(self.settings.gpus)
+        return self.prediction.least_reserved + self.context
 
     @property
     def fits_gpu(self) -> bool:
@@ -47,7 +59,8 @@ class DryRunOutcome:
 
     @property
     def gpu_is_tight(self) -> bool:
-        return self.prediction.least_reserved > self.request.safe_room(self.settings)
+        is_over = self.prediction.least_reserved > self.request.safe_room(self.settings)
+        return is_over or self.needs_small_context
 
     @property
     def verdict(self) -> str:
@@ -108,7 +121,7 @@ class PlanResult:
             "script": request.script or None,
             "gpu": request.card.name,
             "capacity": request.card.capacity,
-            "context_bytes": overhead(self.outcome.settings.gpus),
+            "context_bytes": self.outcome.context,
             "failing_request": prediction.failing_request,
             "host_memory": request.host_memory,
             "host_load_bytes": prediction.host_at_load,

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import statistics
 from dataclasses import dataclass
 
 from memprof.common.errors import InputError
@@ -17,6 +18,7 @@ class GpuSpec:
     capacity: int
     capability: tuple[int, int] = AMPERE
     named: bool = True
+    is_estimated: bool = False  # its usable memory, from the size that it is sold in
 
     @property
     def has_bf16(self) -> bool:
@@ -26,6 +28,26 @@ class GpuSpec:
     def has_flash_attention(self) -> bool:
         return self.capability >= AMPERE
 
+    @property
+    def caveats(self) -> list[str]:
+        if self.is_estimated:
+            return [
+                f"The {self.name}'s usable memory is estimated, as {format_size(self.capacity)}: "
+                "for an exact answer, give the total in one of its out-of-memory errors."
+            ]
+        if self.named:
+            return []
+        texts = ["The card is like an A100, with bf16 and flash attention: name it if not."]
+        if self.capacity % GIB == 0:
+            sold = self.capacity // GIB
+            known = [sizes[sold] for _, sizes in _CARDS.values() if sold in sizes]
+            least = f", as little as {min(known):g} GiB" if known else ""
+            texts.append(
+                f"All {sold} GiB can be used. Cards that are sold as {sold} GB offer less{least}: "
+                "name yours."
+            )
+        return texts
+
 
 # Compute capability, then the GiB that CUDA can use for each size the card is sold in.
 _CARDS: dict[str, tuple[tuple[int, int], dict[int, float]]] = {
@@ -33,6 +55,7 @@ _CARDS: dict[str, tuple[tuple[int, int], dict[int, float]]] = {
     "P40": ((6, 1), {24: 22.4}),
     "GTX1080Ti": ((6, 1), {11: 10.9}),
     "V100": ((7, 0), {16: 15.77, 32: 31.74}),
+    "V100S": ((7, 0), {32: 31.74}),
     "T4": ((7, 5), {16: 14.57}),
     "RTX2080Ti": ((7, 5), {11: 10.57}),
     "TitanRTX": ((7, 5), {24: 23.46}),
@@ -59,6 +82,11 @@ _CARDS: dict[str, tuple[tuple[int, int], dict[int, float]]] = {
     "RTX4060": ((8, 9), {8: 7.6}),
     "RTX4060Ti": ((8, 9), {8: 7.6, 16: 15.6}),
     "RTX4070": ((8, 9), {12: 11.6}),
+    "RTX4070Super": ((8, 9), {12: 11.6}),
+    "RTX4070Ti": ((8, 9), {12: 11.6}),
+    "RTX4070TiSuper": ((8, 9), {16: 15.6}),
+    "RTX4080Super": ((8, 9), {16: 15.6}),
+    "RTX4090D": ((8, 9), {24: 23.52}),
     "RTX4080": ((8, 9), {16: 15.6}),
     "RTX4090": ((8, 9), {24: 23.52}),
     "H100": ((9, 0), {80: 79.1}),
@@ -67,25 +95,49 @@ _CARDS: dict[str, tuple[tuple[int, int], dict[int, float]]] = {
     "H20": ((9, 0), {96: 95.0}),
     "GH200": ((9, 0), {96: 94.5}),
     "H200": ((9, 0), {141: 139.7}),
+    "H200NVL": ((9, 0), {141: 139.7}),
     "B200": ((10, 0), {180: 178.3}),
     "RTX5080": ((12, 0), {16: 15.46}),
     "RTX5090": ((12, 0), {32: 31.35}),
     "RTXPro6000": ((12, 0), {96: 94.97}),
 }
-_NOISE = re.compile(r"nvidia|tesla|geforce|quadro|generation|sxm\d?|pcie|hbm\d?e?")
+# Cards whose usable memory is not known, by compute capability, with the GB that they are sold in.
+_OTHERS: dict[tuple[int, int], str] = {
+    (6, 1): "P4:8 GTX1070:8 GTX1080:8 TitanXp:12",
+    (7, 0): "TitanV:12",
+    (7, 5): """GTX1660:6 GTX1660Super:6 GTX1660Ti:6 RTX2060:6,12 RTX2060Super:8 RTX2070:8
+        RTX2070Super:8 RTX2080:8 RTX2080Super:8 QuadroRTX4000:8 QuadroRTX5000:16 QuadroRTX6000:24""",
+    (8, 6): """A2:16 A16:16 A2000:6,12 A4500:20 A5500:24 RTX3050:6,8 RTX3060Ti:8 RTX3070Ti:8
+        RTX3080Ti:12 RTX3060Laptop:6 RTX3070Laptop:8 RTX3080Laptop:8,16""",
+    (8, 9): """L2:24 RTX2000Ada:16 RTX4000Ada:20 RTX4500Ada:24 RTX5000Ada:32 RTX5880Ada:48
+        RTX4050Laptop:6 RTX4060Laptop:8 RTX4070Laptop:8 RTX4080Laptop:12 RTX4090Laptop:16""",
+    (9, 0): "GH200:144 H800NVL:94",
+    (10, 0): "GB200:186",
+    (12, 0): """RTX5060:8 RTX5060Ti:8,16 RTX5070:12 RTX5070Ti:16 RTX5090D:32 RTXPro4000:24
+        RTXPro4500:32 RTXPro5000:48,72 RTX5080Laptop:16 RTX5090Laptop:24""",
+}
+_NOISE = re.compile(
+    r"nvidia|tesla|geforce|generation|blackwell|server|workstation|edition|max-q|\bsff\b|\bgpu\b"
+    r"|sxm\d?|pcie|hbm\d?e?|\(simulated\)"
+)
 _MEMORY = re.compile(r"[\s_-](\d{1,3})\s*(?:gi?b?)?[\s_-]*$")
+_SLICE = re.compile(r"\bmig\s+\d+g\.(\d+)gb\S*")
+_GRACE = re.compile(r"(?<=gh200)[\s_-]+(120|240|480)\s*gb?")  # the memory of its CPU
 
 
 def find_card(text: str | int) -> GpuSpec:
     """A name as people or nvidia-smi write it, or a size."""
     if isinstance(text, int) and not isinstance(text, bool):
         text = f"{text}B"
-    words = _NOISE.sub("", str(text).lower()).strip()
-    if _key(words) not in _NAMES and re.fullmatch(r"[\d.]+\s*[a-z]*", words):
+    words = _GRACE.sub("", _NOISE.sub("", str(text).lower())).strip()
+    if (part := _SLICE.search(words)) and part.start() and int(part[1]):
+        whole = find_card(words[: part.start()])
+        return _estimated(f"{whole.name} {part[0].upper()}", int(part[1]), whole.capability)
+    if _name_of(words) is None and re.fullmatch(r"[\d.]+\s*[a-z]*", words):
         return _card_of_size(str(text))
-    name, memory = _NAMES.get(_key(words)), None
+    name, memory = _name_of(words), None
     if name is None and (match := _MEMORY.search(words)):
-        name, memory = _NAMES.get(_key(words[: match.start()])), int(match[1])
+        name, memory = _name_of(words[: match.start()]), int(match[1])
     if name is None:
         close = difflib.get_close_matches(_key(words), _NAMES, 3)
         examples = [_NAMES[key] for key in close] or ["A100-80GB", "H100", "RTX4090"]
@@ -93,14 +145,30 @@ def find_card(text: str | int) -> GpuSpec:
             f"unknown GPU {text!r}: give its memory, such as 24GB, "
             f"or a name such as {', '.join(examples)}"
         )
-    capability, sizes = _CARDS[name]
-    if memory is None and len(sizes) == 1:
-        (memory,) = sizes
-    if memory not in sizes:
-        choices = " or ".join(f"{name}-{size}GB" for size in sizes)
+    capability, usable = _CARDS.get(name, (None, {}))
+    capability, sizes = _SOLD.get(name, (capability, []))
+    if memory is None and len(usable or sizes) == 1:
+        (memory,) = usable or sizes
+    if capability is None or memory is None or memory not in (*usable, *sizes):
+        choices = " or ".join(f"{name}-{size}GB" for size in (*usable, *sizes))
         raise InputError(f"say which {name}: {choices}; for any other card, give its memory")
-    label = f"{name}-{memory}GB" if len(sizes) > 1 else name
-    return GpuSpec(label, round(sizes[memory] * GIB), capability)
+    if memory not in usable:
+        label = f"{name}-{memory}GB" if usable or len(sizes) > 1 else name
+        return _estimated(label, memory, capability)
+    label = f"{name}-{memory}GB" if len(usable) > 1 else name
+    return GpuSpec(label, round(usable[memory] * GIB), capability)
+
+
+def _name_of(words: str) -> str | None:
+    return _NAMES.get(_key(words)) or _NAMES.get(_key(words.replace("quadro", "")))
+
+
+def _estimated(name: str, sold: int, capability: tuple[int, int]) -> GpuSpec:
+    """By the share that the known cards of that size, or of the nearest, usually offer."""
+    known = [pair for _, sizes in _CARDS.values() for pair in sizes.items()]
+    nearest = min((size for size, _ in known), key=lambda size: abs(size - sold))
+    share = statistics.median_low(gib for size, gib in known if size == nearest) / nearest
+    return GpuSpec(name, round(share * sold * GIB), capability, is_estimated=True)
 
 
 def _card_of_size(text: str) -> GpuSpec:
@@ -116,4 +184,9 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]|rtx|gtx", "", name.lower())
 
 
-_NAMES = {_key(name): name for name in _CARDS}
+_SOLD = {
+    name: (capability, [int(size) for size in sizes.split(",")])
+    for capability, cards in _OTHERS.items()
+    for name, sizes in (card.split(":") for card in cards.split())
+}
+_NAMES = {_key(name): name for name in (*_CARDS, *_SOLD)}

@@ -24,7 +24,7 @@ def with_batch(settings: TrainConfig, size: int) -> TrainConfig:
 
 def sharded(settings: TrainConfig, gpus: int) -> TrainConfig:
     """Fully sharded, by the engine that is in use."""
-    if settings.quantize:
+    if settings.quantize == "8bit" or (settings.quantize and settings.zero_stage is not None):
         return replace(settings, gpus=gpus, strategy=settings.strategy or "ddp")
     if settings.deepspeed:
         return replace(settings, gpus=gpus)  # the file names the stage

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Config = dict[str, Any]
 _OFFLOADS = ("offload_optimizer", "offload_param")
+_OLD_OFFLOADS = ("cpu_offload", "cpu_offload_param")
 _ADAMS = ("adam", "adamw", "fusedadam", "cpuadam")
 _COUNTS = {
     "batch_size": "train_micro_batch_size_per_gpu",
@@ -34,22 +35,16 @@ def read(path: str) -> Config:
 def settings_in(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     """Values of "auto" are left to the options, as Trainer leaves them to its arguments."""
     zero = _section(config, "zero_optimization")
-    stage = zero.get("stage", 0)
-    if stage not in (0, 1, 2, 3):
-        raise InputError(f"the DeepSpeed config's stage must be 0, 1, 2 or 3, not {stage!r}")
-    devices = {_section(zero, name).get("device", "none") for name in _OFFLOADS}
-    if "nvme" in devices:
-        raise InputError('offload to NVMe is not modelled: plan with "device": "cpu"')
+    stage = _stage_of(zero)
+    offloaded = _offloaded(zero)[: 1 + (stage == 3)]
     found: dict[str, Any] = {
         "strategy": f"zero{stage}" if stage else "ddp",
-        "offload": bool(stage) and ("cpu" in devices or zero.get("cpu_offload") is True),
+        "offload": bool(stage) and any(offloaded),
     }
     for name, key in _COUNTS.items():
-        if isinstance(config.get(key), int):
-            if config[key] < 1:
-                raise InputError(f"the DeepSpeed config's {key} must be at least 1")
-            found[name] = config[key]
-    if isinstance(total := config.get("train_batch_size"), int):
+        if count := _count(config, key):
+            found[name] = count
+    if total := _count(config, "train_batch_size"):
         known = given | found
         each = max(total // given.get("gpus", 1), 1)
         if "batch_size" in known:
@@ -57,7 +52,8 @@ def settings_in(config: Config, given: dict[str, Any]) -> dict[str, Any]:
         else:
             found["batch_size"] = max(each // known.get("grad_accum", 1), 1)
     for half in ("bf16", "fp16"):
-        enabled = _section(config, half).get("enabled", False)
+        key = "bfloat16" if half == "bf16" and half not in config else half  # its older name
+        enabled = _switch(_section(config, key), "enabled", f"{key}.enabled")
         asked = given.get("precision", "").startswith(half)
         if enabled is True:
             found["precision"] = given["precision"] if asked else f"{half}-mixed"
@@ -84,8 +80,8 @@ def for_dry_run(user: Config | None, settings: "TrainConfig", width: int) -> Con
         zero.pop(key)
         zero.update({key: automatic[key]} if key in automatic else {})
     zero["stage"] = stage
-    offloaded = [name for name in _OFFLOADS if _section(zero, name).get("device") == "cpu"]
-    for name in _OFFLOADS:
+    offloaded = [name for name, is_on in zip(_OFFLOADS, _offloaded(zero), strict=True) if is_on]
+    for name in (*_OFFLOADS, *_OLD_OFFLOADS):
         zero.pop(name, None)
     if settings.offload:
         zero.update(
@@ -103,6 +99,52 @@ def for_dry_run(user: Config | None, settings: "TrainConfig", width: int) -> Con
         "zero_force_ds_cpu_optimizer": False,
         "zero_allow_untested_optimizer": True,
     }
+
+
+def _stage_of(zero: Config) -> int:
+    """DeepSpeed takes 2.0 and "2" for 2."""
+    stage = zero.get("stage", 0)
+    if isinstance(stage, bool) or stage not in (0, 1, 2, 3, "0", "1", "2", "3"):
+        raise InputError(f"the DeepSpeed config's stage must be 0, 1, 2 or 3, not {stage!r}")
+    return int(stage)
+
+
+def _offloaded(zero: Config) -> list[bool]:
+    """Whether the optimizer's state goes to the host, and whether the parameters do."""
+    found = []
+    for name, old in zip(_OFFLOADS, _OLD_OFFLOADS, strict=True):
+        device = _section(zero, name).get("device", "none")
+        if device == "nvme":
+            raise InputError('offload to NVMe is not modelled: plan with "device": "cpu"')
+        if device not in ("none", "cpu", "auto"):
+            raise InputError(
+                f'the DeepSpeed config\'s {name}.device must be "cpu" or "none", in lower case, '
+                f"not {json.dumps(device)}"
+            )
+        found.append(device == "cpu" or bool(_switch(zero, old, old)))
+    return found
+
+
+def _count(config: Config, key: str) -> int | None:
+    value = config.get(key)
+    if value in (None, "auto"):
+        return None
+    if type(value) not in (int, float) or not value >= 1 or value % 1:
+        raise InputError(
+            f"the DeepSpeed config's {key} must be a whole number of at least 1, "
+            f"not {json.dumps(value)}"
+        )
+    return int(value)
+
+
+def _switch(section: Config, key: str, name: str) -> bool | None:
+    """None for "auto"."""
+    value = section.get(key) or False
+    if value not in (True, False, "auto"):
+        raise InputError(
+            f"the DeepSpeed config's {name} must be true or false, not {json.dumps(value)}"
+        )
+    return None if value == "auto" else bool(value)
 
 
 def _section(config: Config, name: str) -> Config:

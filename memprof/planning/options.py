@@ -26,7 +26,7 @@ _CHOICES = {
     "strategy": STRATEGIES,
     "attention": ATTENTIONS,
     "optimizer": OPTIMIZERS,
-    "quantize": ("4bit",),
+    "quantize": ("4bit", "8bit"),
 }
 _ALIASES = {
     "adam": "adamw_torch",
@@ -40,6 +40,7 @@ _RANGES = {
     "gpus": (1, 4096),
     "batch_size": (1, 2**20),
     "seq_len": (1, 2**24),
+    "image_size": (1, 2**14),
     "eval_batch_size": (0, 2**20),
     "grad_accum": (1, 2**20),
     "lora": (1, 2**16),
@@ -99,11 +100,15 @@ def objection(settings: TrainConfig, card: GpuSpec) -> str | None:
     if s.attention == "flash_attention_2" and s.precision == "fp32":
         return "flash attention needs 16 bits: add --precision bf16-mixed, or use --attention sdpa"
     if s.quantize and not s.lora:
-        return "4-bit weights cannot be trained: add --lora RANK to --quantize 4bit"
+        return f"quantized weights cannot be trained: add --lora RANK to --quantize {s.quantize}"
     if s.offload and not s.is_sharded:
         return "--offload needs an engine that offloads: use --strategy zero2, zero3 or fsdp"
-    if s.quantize and s.strategy in ("fsdp", "zero3"):
-        return f"4-bit weights under {s.strategy} are not modelled: use --strategy ddp or zero2"
+    if s.quantize == "8bit" and s.strategy in ("fsdp", "zero3"):
+        return f"{s.strategy} cannot divide 8-bit weights: use --quantize 4bit, or --strategy ddp"
+    if s.quantize and s.strategy == "zero3":
+        return "4-bit weights under zero3 are not modelled: use --strategy fsdp, ddp or zero2"
+    if s.quantize and s.strategy == "fsdp" and s.offload:
+        return "offloading 4-bit weights is not modelled: drop --offload"
     if uses_bnb and s.offload:
         return f"{s.optimizer} cannot be offloaded: drop --offload, or use --optimizer adamw_torch"
     if s.optimizer == "adafactor" and s.strategy == "fsdp":

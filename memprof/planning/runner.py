@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from memprof.common.errors import InputError
 from memprof.planning.answer import PlanResult
+from memprof.planning.one_rank import without_launcher
 from memprof.planning.settings import PlanRequest
 
 # The worker must find the modules that the caller would, and not those of its directory.
@@ -27,7 +28,6 @@ _ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "MEMPROF_DISABLE": "1",
 }
-_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def solve(
@@ -38,7 +38,7 @@ def solve(
     """A script's own output goes to standard error. A model's is only noise."""
     if not hasattr(os, "fork"):
         raise InputError("planning needs Linux or macOS: on Windows, run it under WSL")
-    environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHERS}
+    environment = without_launcher(os.environ)
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as job, tempfile.TemporaryFile() as log:
         pickle.dump(request, job)

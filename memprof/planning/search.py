@@ -242,7 +242,7 @@ def add_allocator_option(answer: PlanResult) -> None:
     """Where the tensors would fit but the allocator's gaps do not."""
     base = answer.outcome
     if prediction := base.prediction.with_expandable_segments:
-        outcome = replace(base, prediction=prediction)
+        outcome = replace(base, prediction=prediction, needs_small_context=False)
         if outcome.fits:
             change = expandable_segments_setting()
             answer.options.append(Option(change, "less fragmentation", outcome))

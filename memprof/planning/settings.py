@@ -29,6 +29,7 @@ class TrainConfig:
     gpus: int = 1
     batch_size: int = 8
     seq_len: int | None = None
+    image_size: int | None = None
     eval_batch_size: int = 8
     grad_accum: int = 1
     precision: str = "fp32"
@@ -71,11 +72,17 @@ class PlanRequest:
     host_memory: int | None = None
     trust_remote_code: bool = False
     deepspeed: dict[str, Any] | None = None
+    search: bool = True
     as_cuda: bool = True  # off, the CPU's operators are chosen, so that a real run can check a plan
 
     def room(self, settings: TrainConfig) -> int:
         """What PyTorch's allocator may take of one card."""
         return self.card.capacity - limits.overhead(settings.gpus)
+
+    @property
+    def largest_room(self) -> int:
+        """The same, beside the smallest context that is known."""
+        return self.card.capacity - limits.SMALLEST_CONTEXT
 
     def safe_room(self, settings: TrainConfig) -> int:
         """A run that needs more than this is tight."""

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from memprof.common.errors import InputError
 from memprof.common.own_files import is_own
 from memprof.planning.answer import DryRunOutcome, PlanResult
+from memprof.planning.guards import without_hub_kernels
 from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
 from memprof.planning.search import Search, add_allocator_option
@@ -31,7 +32,7 @@ def main(job: int, pipe: int) -> None:
         request = pickle.load(file)
     os.set_inheritable(pipe, False)
     if not request.trust_remote_code:
-        sys.modules["kernels"] = None  # type: ignore[assignment]  # it fetches code from the Hub
+        without_hub_kernels()
     messages = open(pipe, "wb")  # noqa: SIM115
 
     def send(kind: str, content: Any) -> None:
@@ -65,7 +66,7 @@ def explain_failure(error: BaseException) -> str:
     return (
         f"the dry run failed at {os.path.basename(frame.filename)}:{frame.lineno} "
         f"({type(error).__name__}: {words}): if that code works on a GPU, "
-        "measure it there with `memprof run`"
+        "rehearse it with `memprof run --simulate`"
     )
 
 
@@ -75,8 +76,9 @@ def plan_script(request: PlanRequest, send: Send) -> NoReturn:
     def deliver(trace: Trace, subject: str) -> NoReturn:
         answer = PlanResult(DryRunOutcome.of(request, request.settings, trace), subject)
         send("verdict", answer)
-        add_allocator_option(answer)
-        if answer.outcome.verdict != "fits":
+        if request.search:
+            add_allocator_option(answer)
+        if request.search and answer.outcome.verdict != "fits":
             answer.untried.append(
                 "other settings, since a script is run only once: plan it again with other "
                 "arguments, or search a transformers model's with `memprof plan MODEL`"
@@ -102,7 +104,8 @@ def plan_model(request: PlanRequest, send: Send) -> PlanResult:
         raise InputError(outcome)
     answer = PlanResult(outcome, model.subject)
     send("verdict", answer)
-    Search(answer, dry_runs, model.has_sdpa).run()
+    if request.search:
+        Search(answer, dry_runs, model.has_sdpa).run()
     return answer
 
 

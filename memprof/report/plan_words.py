@@ -35,8 +35,13 @@ def headline(answer: PlanResult) -> Headline:
     detail = (
         f"It needs {format_size(outcome.needed)} of {capacity}{each}: "
         f"{format_size(prediction.least_reserved)} reserved and "
-        f"{format_size(overhead(gpus))} for CUDA itself."
+        f"{format_size(outcome.context)} for CUDA itself."
     )
+    if outcome.needs_small_context:
+        detail += (
+            f" That is the least that CUDA is known to take. With the usual "
+            f"{format_size(overhead(gpus))}, the run would fail."
+        )
     if prediction.reserved_if_pressed:
         detail += (
             f" PyTorch would reserve {format_size(prediction.peak_reserved)}, "

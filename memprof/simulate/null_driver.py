@@ -13,8 +13,8 @@ from pathlib import Path
 from memprof.common.errors import InputError
 from memprof.oom.limits import TYPICAL_CONTEXT
 from memprof.planning.cards import GpuSpec
+from memprof.simulate.blocks import MOST_GPUS
 
-MOST_GPUS = 16  # as in csrc/cards.h
 CUDA_RELEASE = "13"
 # The one library is found under each name that torch, Triton and pynvml look for.
 _LIBRARY_NAMES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
@@ -25,7 +25,8 @@ def why_unavailable() -> str | None:
     if sys.platform != "linux":
         return "the null driver needs Linux"
     if _cuda_release() != CUDA_RELEASE:
-        return f"the null driver needs torch's CUDA {CUDA_RELEASE} build"
+        has = f", not CUDA {_cuda_release()}" if _cuda_release() else ""
+        return f"the null driver needs torch's CUDA {CUDA_RELEASE} build{has}"
     if _library() is None:
         return "the null driver was not built: install memprof where there is a C compiler"
     return None
@@ -49,7 +50,9 @@ def loader_variables(folder: Path) -> dict[str, str]:
     }
 
 
-def card_variables(card: GpuSpec, gpus: int = 1, others: int = 0) -> dict[str, str]:
+def card_variables(
+    card: GpuSpec, gpus: int = 1, others: int = 0, context: int = TYPICAL_CONTEXT
+) -> dict[str, str]:
     """What describes the cards. `others` is the bytes that other processes hold on each."""
     if not 1 <= gpus <= MOST_GPUS:
         raise InputError(f"the null driver has room for 1 to {MOST_GPUS} GPUs, not {gpus}")
@@ -59,7 +62,7 @@ def card_variables(card: GpuSpec, gpus: int = 1, others: int = 0) -> dict[str, s
         "BYTES": card.capacity,
         "CAPABILITY": 10 * major + minor,
         "GPUS": gpus,
-        "CONTEXT": TYPICAL_CONTEXT,
+        "CONTEXT": context,
         "OTHERS": others,
     }
     variables = {f"MEMPROF_NULL_{name}": str(value) for name, value in values.items()}

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "blocks.h"
+
 /* ---- Properties ---- */
 
 static size_t setting(const char *name) {
@@ -146,12 +148,13 @@ Range range_around(const void *address) { return look_up(address, 0); }
 Range remove_range(void *start) { return look_up(start, 1); }
 
 /* Device pages cost nothing until they are written. Pinned ones are resident and shared at once,
- * which is how Linux books real pinned memory. */
+ * which is how Linux books real pinned memory. A rehearsal only counts them. */
 void *map_range(size_t size, int device) {
-    int kind = device == HOST ? MAP_SHARED | MAP_POPULATE : MAP_PRIVATE | MAP_NORESERVE;
+    int is_resident = device == HOST && !is_rehearsal();
+    int kind = is_resident ? MAP_SHARED | MAP_POPULATE : MAP_PRIVATE | MAP_NORESERVE;
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) return NULL;
-    if (device != HOST) madvise(start, size, MADV_NOHUGEPAGE); /* or a small write costs 2 MiB */
+    if (!is_resident) madvise(start, size, MADV_NOHUGEPAGE); /* or a small write costs 2 MiB */
     add_range((Range){start, size, device});
     return start;
 }

@@ -6,42 +6,31 @@ from typing import Any
 
 import torch
 
+from memprof.planning.assumptions import COLLECTIVES
 from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
+from memprof.planning.one_rank import reduce_nothing
 
 
-def announce_ranks(ranks: int) -> None:
-    """What a launcher would set."""
-    os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-
-
-def join(ranks: int) -> None:
+def join(ranks: int, log: AllocationLog) -> None:
+    if ranks > 1:
+        log.assume(COLLECTIVES)
     torch_private.join_fake_group(ranks)
     torch_private.place_fsdp_on(GPU)
     torch.cpu.current_device = lambda: str(GPU)  # where FSDP 1 computes
     kind = torch.nn.parallel.DistributedDataParallel
-    construct, register = kind.__init__, kind.register_comm_hook
+    reduce_nothing(kind)
+    construct = kind.__init__
 
     @functools.wraps(construct)
     def __init__(self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("device_ids", None)
         kwargs.pop("output_device", None)
         construct(self, module, None, None, *args[2:], **kwargs)
-        register(self, None, _already_reduced)  # the fake group's own futures hold no tensor
 
     kind.__init__ = __init__
-    kind.register_comm_hook = lambda *args, **kwargs: None
-
-
-def _already_reduced(
-    state: Any, bucket: torch.distributed.GradBucket
-) -> torch.futures.Future[torch.Tensor]:
-    done: Any = torch.futures.Future()
-    done.set_result(bucket.buffer())
-    return done
 
 
 def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from memprof.planning.assumptions import READ_VALUES
 from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.cuda import autocast, kernels, workspaces
-from memprof.planning.dry.fake import torch_private
+from memprof.planning.dry.fake import guesses, torch_private
 from memprof.planning.dry.fake.allocation_log import AllocationLog, entry_of
 from memprof.planning.dry.fake.mode import DryRun
 from memprof.planning.dry.fake.tensors import GPU
@@ -23,8 +24,8 @@ def start(card: GpuSpec, as_cuda: bool = True) -> DryRun:
     torch_private.load_compiler()
     run = DryRun(AllocationLog())
     torch.set_num_threads(1)
-    if not card.named:
-        run.log.assume("The card is like an A100, with bf16 and flash attention: name it if not.")
+    for text in card.caveats:
+        run.log.assume(text)
     if as_cuda:
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
         with warnings.catch_warnings():
@@ -36,10 +37,12 @@ def start(card: GpuSpec, as_cuda: bool = True) -> DryRun:
     torch_private.freeze_factory_list()
     for name in ("tensor", "as_tensor", "asarray"):
         setattr(torch, name, _placing(getattr(torch, name)))
+        torch_private.script_as(getattr(torch, name), f"aten::{name}")
     torch.Tensor.new_tensor = _new_tensor
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
     for name in ("tolist", "numpy"):
         setattr(torch.Tensor, name, _reading(getattr(torch.Tensor, name), run.log))
+    guesses.split_evenly_where_counts_are_unknown(run.log.assumptions)
     run.__enter__()
     return run
 
@@ -81,7 +84,7 @@ def _reading(read: Callable[..., Any], log: AllocationLog) -> Callable[..., Any]
         with torch_private.no_torch_function():
             entry = entry_of(torch_private.local_part(tensor))
         if entry is not None and entry.guessed:
-            log.guess("values that Python reads, such as a loss")
+            log.guess(READ_VALUES)
         if entry is not None and entry.has_no_data and read.__name__ == "numpy":
             with torch_private.unseen():  # its own zeros, since the caller may write to them
                 dtype = read(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype

@@ -4,12 +4,21 @@ from collections.abc import Callable, Iterator
 
 from memprof.allocator.blocks import round_up
 from memprof.allocator.settings import default_cublas_workspace
+from memprof.planning.assumptions import CONVOLUTIONS, FOURIER
 from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.fake.allocation_log import StorageEntry
 from memprof.planning.dry.fake.mode import Call, DryRun
 from memprof.planning.dry.fake.torch_private import in_backward
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm")
+_UNKNOWN_SCRATCH = "The scratch memory of {} is not counted: `memprof run --simulate` counts it."
+_SOLVERS = "cuSOLVER's workspaces are taken as none."
+_NOT_MODELLED = {
+    "convolution": CONVOLUTIONS,
+    **dict.fromkeys(("_fft_r2c", "_fft_c2c"), FOURIER),
+    **dict.fromkeys(("_linalg_svd", "_linalg_eigh", "linalg_qr"), _SOLVERS),
+    "_cdist_forward": _UNKNOWN_SCRATCH.format("cdist"),
+}
 
 
 def add_scratch(run: DryRun, card: GpuSpec) -> None:
@@ -20,14 +29,21 @@ def add_scratch(run: DryRun, card: GpuSpec) -> None:
             name = call.facts.name
             held = [run.log.take(size, f"scratch of {name}") for size in sizes(call)]
             # cuBLAS has a handle for each thread, and backward runs on a thread of its own.
-            if name in (*_PRODUCTS, "gemm_4bit") and in_backward() not in workspaces:
+            if (
+                name in (*_PRODUCTS, "gemm_4bit", "int8_scaled_mm")
+                and in_backward() not in workspaces
+            ):
                 size = default_cublas_workspace(card.capability)
                 workspaces[in_backward()] = run.log.take(size, "cuBLAS workspace")
             del held
 
         return while_it_runs
 
+    def note(text: str) -> Callable[[Call], None]:
+        return lambda call: run.log.assume(text)
+
     run.scratch.update({name: hold(sizes) for name, sizes in _SIZES.items()})
+    run.scratch.update({name: note(text) for name, text in _NOT_MODELLED.items()})
 
 
 def _strided_operands(call: Call) -> Iterator[int]:
@@ -60,10 +76,21 @@ def _dequantized_weight(call: Call) -> Iterator[int]:
     yield rows * columns * call.args[0].element_size()
 
 
+def _integer_product(call: Call) -> Iterator[int]:
+    rows, weight = call.args[:2]
+    yield rows.numel() // rows.shape[-1] * weight.shape[0] * 4
+
+
+def _outlier_search(call: Call) -> Iterator[int]:
+    yield from (call.args[0].nbytes, call.args[0].numel())  # magnitudes, and a mask
+
+
 _SIZES: dict[str, Callable[[Call], Iterator[int]]] = {
     **dict.fromkeys(_PRODUCTS, _strided_operands),
     "_grouped_mm": lambda call: iter(()),
     "gemm_4bit": _dequantized_weight,
+    "int8_scaled_mm": _integer_product,
+    "int8_vectorwise_quant": _outlier_search,
     "_softmax": _dense_copies(1),
     "_log_softmax": _dense_copies(1),
     "_log_softmax_backward_data": _dense_copies(2),

@@ -2,24 +2,18 @@
 
 import contextlib
 import dataclasses
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from memprof.allocator.settings import configured, is_expandable, options_in
-from memprof.common.own_files import is_own
 from memprof.common.units import KIB
+from memprof.planning.assumptions import Assumptions, caller
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.trace import EMPTY_CACHE, Allocation, PhaseSpan, Trace
 
 SITE_FROM = 64 * KIB
-GUESSES_LISTED = 8
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "deepspeed")
-_files: dict[str, tuple[str | None, bool, bool]] = {}
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "eval": "activations"}
 
 
@@ -56,7 +50,7 @@ class AllocationLog:
         self.on_gpu = self.peak_on_gpu = 0
         self.real_bytes = 0
         self._counts_host = True
-        self._guesses: dict[str, dict[str, None]] = {}
+        self.assumptions = Assumptions()
         self._role = "other"
 
     @property
@@ -75,7 +69,7 @@ class AllocationLog:
         entry.size = size
         if not size or not (entry.on_gpu or self._counts_host):
             return
-        site, by_engine = _caller() if size >= SITE_FROM else ("", False)
+        site, by_engine = caller() if size >= SITE_FROM else ("", False)
         role = "other" if by_engine else self._role
         dtype = str(like.dtype).removeprefix("torch.")
         made = Allocation(size, entry.on_gpu, role, tuple(like.shape), dtype, operator, site)
@@ -137,22 +131,14 @@ class AllocationLog:
         self.name([value for state in states for value in state.values()], "optimizer_state")
 
     def assume(self, text: str) -> None:
-        if text not in self.trace.assumptions:
-            self.trace.assumptions.append(text)
+        self.assumptions.assume(text)
 
     def guess(self, what: str) -> None:
-        site, by_engine = _caller()
-        if not by_engine:  # an engine's overflow checks change no size
-            self._guesses.setdefault(what, {})[site] = None
+        self.assumptions.guess(what)
 
     def finish(self) -> Trace:
         """A copy, since storages go on dying."""
-        assumptions = list(self.trace.assumptions)
-        for what, places in self._guesses.items():
-            sites = [site for site in places if site]
-            rest = len(sites) - GUESSES_LISTED
-            where = ", ".join(sites[:GUESSES_LISTED]) + (f" and {rest} more" if rest > 0 else "")
-            assumptions += [f"Guessed {what}, at {where}."] if sites else []
+        assumptions = self.assumptions.listed()
         config = configured()
         expandable = is_expandable(config)
         assumptions += ["The allocator has expandable segments, as set here."] * expandable
@@ -175,28 +161,3 @@ class AllocationLog:
         for event in unpaired.difference(self.trace.events[:start]):
             if event is not None and event.operator != "cuBLAS workspace":
                 event.role = "gradients" if event.role != "parameters" else event.role
-
-
-def _caller() -> tuple[str, bool]:
-    """The nearest line outside torch and memprof, and whether it is an engine's own work."""
-    frame: Any = sys._getframe(2)
-    by_engine = in_model = False
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if file not in _files:
-            _files[file] = _classify(file, frame.f_globals.get("__name__", ""))
-        name, is_layer, is_engine = _files[file]
-        in_model |= is_layer
-        by_engine |= is_engine and not in_model
-        if name is not None:
-            return name and f"{name}:{frame.f_lineno}", by_engine
-        frame = frame.f_back
-    return "", by_engine
-
-
-def _classify(file: str, module: str) -> tuple[str | None, bool, bool]:
-    """The name is None for a file to look past, and empty where the dry run itself begins."""
-    name = None if is_own(file) or file.startswith((_TORCH, "<frozen")) else os.path.basename(file)
-    if module.endswith(("planning.worker", "dry.model.training")):
-        name = ""
-    return name, module.startswith("torch.nn.modules"), module.startswith(_ENGINES)

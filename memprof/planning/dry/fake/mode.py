@@ -12,6 +12,7 @@ from torch import Tensor
 
 from memprof.common.errors import InputError
 from memprof.common.units import KIB, MIB
+from memprof.planning.assumptions import READ_VALUES, ROUTING, SIZES
 from memprof.planning.dry.fake import guesses, torch_private
 from memprof.planning.dry.fake.allocation_log import AllocationLog, entry_of
 from memprof.planning.dry.fake.operators import (
@@ -205,7 +206,7 @@ class DryRun(torch_private.DispatchMode):
         if name in guesses.CHOOSERS and layout.dtype == torch.int64 and layout.size <= INDICES:
             is_index = call.args[0].is_floating_point()
             if is_index and name == "topk":
-                self.log.guess("that top-k choices are spread evenly (over experts, say)")
+                self.log.guess(ROUTING)
             if is_index:
                 values = guesses.spread(name, call.args, call.kwargs, layout)
                 return self.tensors.adopt(values, call.device, name, guessed=True)
@@ -285,10 +286,10 @@ class DryRun(torch_private.DispatchMode):
             return tuple(self._invent(layout, call) for layout in sizes)
         if name in ("_local_scalar_dense", "equal", "allclose"):
             if call.guessed:
-                self.log.guess("values that Python reads, such as a loss")
+                self.log.guess(READ_VALUES)
             return True if call.has_no_data and len(args) > 1 else self._compute(call)
         if call.guessed:
-            self.log.guess("sizes that depend on computed values (an unknown mask keeps all)")
+            self.log.guess(SIZES)
         if name == "nonzero" and call.has_no_data:
             return self._invent(dense(torch.int64, math.prod(args[0].shape), args[0].dim()), call)
         if call.has_no_data and sum(tensor.nbytes for tensor in call.inputs) > ALL_VALUES:
@@ -321,5 +322,5 @@ def _keep_finite(values: Tensor) -> None:
 def _refusal(operator: Operator, reason: str) -> CannotRun:
     return CannotRun(
         f"the operator {operator.name()} cannot run on fake tensors, because {reason}: "
-        "use another implementation of that step, or measure a real run with `memprof run`"
+        "use another implementation of that step, or rehearse with `memprof run --simulate`"
     )

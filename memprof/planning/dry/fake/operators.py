@@ -20,7 +20,7 @@ _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "fsdp"}
 
 
 class Kind(enum.Enum):
-    """A metaclass that lets a replacement pass `isinstance` for the real class."""
+    """How an operator is run on tensors that have no values."""
 
     METADATA = enum.auto()  # touches no values, so it can run as it is
     COMPOSITE = enum.auto()  # made of other operators

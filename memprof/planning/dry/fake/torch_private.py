@@ -80,6 +80,11 @@ def freeze_factory_list() -> None:
     (find("torch.utils._device", "_device_constructors") or list)()
 
 
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """TorchScript knows torch's functions by identity, and cannot compile a wrapper of one."""
+    need("torch.jit._builtins", "_register_builtin")(function, operator)
+
+
 parse_to = need("torch", "_C._nn._parse_to")
 
 

@@ -12,6 +12,7 @@ from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import leaves
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.model.build import ConfigModel
+from memprof.planning.settings import TrainConfig
 
 Batch = dict[str, Any]
 IMAGE_SIDE, GRID_SIDE, AUDIO_SECONDS, SAMPLE_RATE, FRAMES_A_SECOND = 224, 448, 10, 16_000, 100
@@ -22,10 +23,11 @@ class Batches:
     """Makes the inputs and labels that a model's config calls for."""
 
     def __init__(
-        self, model: ConfigModel, length: int | None, log: AllocationLog, dtype: Any
+        self, model: ConfigModel, settings: TrainConfig, log: AllocationLog, dtype: Any
     ) -> None:
         self._task, self._config, self._text = model.task, model.config, model.text_config
-        self._length = length or 0
+        self._length = settings.seq_len or 0
+        self._side = settings.image_size
         self._log = log
         self._accepts = set(inspect.signature(model.kind.forward).parameters)
         self._main_input = getattr(model.kind, "main_input_name", "input_ids")
@@ -34,6 +36,8 @@ class Batches:
         )
         self._image_tokens = 0
         self._dtype = dtype
+        if self._side and "pixel_values" not in self._accepts:
+            raise InputError(f"{model.kind.__name__} reads no images: drop --image-size")
         if self._is_multimodal() and self._image_token is not None:
             self._image_tokens = self._count_image_tokens(model)
 
@@ -105,7 +109,7 @@ class Batches:
         vision = next(filter(None, (getattr(config, name, None) for name in parts)), config)
         if "image_grid_thw" in self._accepts:  # flattened patches, at any resolution
             patch, merged = vision.patch_size, getattr(vision, "spatial_merge_size", 1)
-            side = GRID_SIDE // patch // merged * merged
+            side = max(round((self._side or GRID_SIDE) / patch / merged), 1) * merged
             self._note_images(side * patch, side * patch)
             width = 3 * getattr(vision, "temporal_patch_size", 1) * patch**2
             pixels = torch.ones(size * side * side, width, dtype=self._dtype, device=device)
@@ -113,23 +117,43 @@ class Batches:
             return {"pixel_values": pixels, "image_grid_thw": grid}
         sides = getattr(vision, "image_size", None) or getattr(vision, "resolution", IMAGE_SIDE)
         height, width = (sides, sides) if isinstance(sides, int) else sides
-        self._note_images(height, width)
+        tiles = getattr(config, "image_grid_pinpoints", None)
+        whole = (self._side, self._side) if self._side else (height, width)
+        if self._side and not tiles and whole != (height, width):
+            if self._takes_any_size(vision):
+                height, width = whole
+            else:
+                self._log.assume(
+                    f"Images of {self._side} pixels are resized, since the model takes one size. "
+                    "A processor that cuts them into several tiles is not modelled."
+                )
+                whole = height, width
+        self._note_images(*whole)
         stack: tuple[int, ...] = ()
         if self._task == "VIDEO_CLASSIFICATION":
             stack = (vision.num_frames,)
         elif "pixel_attention_mask" in self._accepts:
             stack = (1,)
-        elif tiles := getattr(config, "image_grid_pinpoints", None):
-            tall, wide = min(tiles, key=math.prod)
+        elif tiles:
+            from transformers.image_processing_utils import select_best_resolution
+
+            tall, wide = select_best_resolution(whole, tiles)
             stack = (1 + (tall // height) * (wide // width),)
         shape = (size, *stack, getattr(vision, "num_channels", 3), height, width)
         batch = {"pixel_values": torch.ones(shape, dtype=self._dtype, device=device)}
         if "image_sizes" in self._accepts and (stack or vision.model_type == "pixtral"):
-            batch["image_sizes"] = torch.tensor([[height, width]] * size, device="cpu")
+            batch["image_sizes"] = torch.tensor([list(whole)] * size, device="cpu")
         return batch
 
+    def _takes_any_size(self, vision: Any) -> bool:
+        """Convolutions do, and so do encoders that have no table of positions."""
+        return vision.model_type == "pixtral" or not (
+            hasattr(vision, "num_attention_heads") or hasattr(vision, "num_heads")
+        )
+
     def _note_images(self, height: int, width: int) -> None:
-        self._log.assume(f"Each sample has one image of {height} x {width} pixels.")
+        choice = "" if self._side else " (see --image-size)"
+        self._log.assume(f"Each sample has one image of {height} x {width} pixels{choice}.")
 
     def _count_image_tokens(self, model: ConfigModel) -> int:
         """From the config where it says, else by encoding one image with a copy of the model."""

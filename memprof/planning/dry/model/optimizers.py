@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from memprof.planning.assumptions import PAGED_STATE
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import HOST
 
@@ -45,7 +46,7 @@ def adapt_bitsandbytes(bitsandbytes: Any, log: AllocationLog) -> None:
         """Paged state is CUDA managed memory, which the allocator does not see."""
         if not optimizer.is_paged or weight.numel() < PAGED_FROM:
             return torch.zeros_like(weight, dtype=dtype)
-        log.assume("Paged optimizer state counts on the host, where it goes when the GPU fills.")
+        log.assume(PAGED_STATE)
         state = torch.zeros_like(weight, dtype=dtype, device=HOST)
         state.is_paged = True
         return state

@@ -1,5 +1,7 @@
-"""Loads a model's linear layers in 4 bits, through bitsandbytes' own layers."""
+"""Loads a model's linear layers in 4 or 8 bits, through bitsandbytes' own layers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +12,22 @@ from memprof.planning.dry.fake.tensors import GPU
 
 
 def load_in_4bit(model: Any, log: AllocationLog, compute_dtype: Any, **options: Any) -> None:
-    """As `from_pretrained` does: one weight at a time, and the output head left as it is."""
-    import bitsandbytes
-
     options = {"quant_type": "nf4", "compress_statistics": True, **options}
+    _replace_layers(model, log, functools.partial(_in_4bit, log, compute_dtype, options))
+    model.is_loaded_in_4bit = True
+
+
+def load_in_8bit(model: Any, log: AllocationLog) -> None:
+    from bitsandbytes.autograd import _functions
+
+    _functions.MatMul8bitFp = _functions.MatMul8bitLt  # the first is what it picks for a CPU
+    log.assume("8-bit layers find no outliers, whose columns they would keep in 16 bits.")
+    _replace_layers(model, log, functools.partial(_in_8bit, log))
+    model.is_loaded_in_8bit = True
+
+
+def _replace_layers(model: Any, log: AllocationLog, pack: Callable[[Any, Any], Any]) -> None:
+    """As `from_pretrained` does: one weight at a time, and the output head left as it is."""
     head = model.get_output_embeddings() or list(model.children())[-1]
     kept = set(head.modules())
     kept_names = set(getattr(model, "_keep_in_fp32_modules", None) or ())
@@ -25,17 +39,34 @@ def load_in_4bit(model: Any, log: AllocationLog, compute_dtype: Any, **options: 
         if kept_names.intersection(name.split(".")):
             continue
         weight = layer.weight.data.t() if isinstance(layer, Conv1D) else layer.weight.data
-        rows, columns = weight.shape
-        packed = bitsandbytes.nn.Linear4bit(
-            columns, rows, False, compute_dtype, device="meta", **options
-        )
-        packed.weight = bitsandbytes.nn.Params4bit(weight, module=packed, **options)
-        packed.bias = layer.bias
-        packed.support_avx512bf16_for_cpu = False
-        packed.requires_grad_(False).to(GPU)
-        state = packed.weight.quant_state
-        log.name([state.absmax, getattr(state.state2, "absmax", None)], "parameters")
         parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, packed)
+        setattr(model.get_submodule(parent), child, pack(weight, layer.bias))
     model.to(GPU)
-    model.is_loaded_in_4bit = True
+
+
+def _in_4bit(log: AllocationLog, compute_dtype: Any, options: Any, weight: Any, bias: Any) -> Any:
+    import bitsandbytes
+
+    rows, columns = weight.shape
+    layer = bitsandbytes.nn.Linear4bit(
+        columns, rows, False, compute_dtype, device="meta", **options
+    )
+    layer.weight = bitsandbytes.nn.Params4bit(weight, module=layer, **options)
+    layer.bias = bias
+    layer.support_avx512bf16_for_cpu = False
+    layer.requires_grad_(False).to(GPU)
+    state = layer.weight.quant_state
+    log.name([state.absmax, getattr(state.state2, "absmax", None)], "parameters")
+    return layer
+
+
+def _in_8bit(log: AllocationLog, weight: Any, bias: Any) -> Any:
+    import bitsandbytes
+
+    rows, columns = weight.shape
+    layer = bitsandbytes.nn.Linear8bitLt(columns, rows, False, False, device="meta")
+    layer.weight = bitsandbytes.nn.Int8Params(weight, requires_grad=False)
+    layer.bias = bias
+    layer.requires_grad_(False).to(GPU)
+    log.name([layer.weight.SCB], "parameters")
+    return layer

@@ -13,6 +13,7 @@ from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import convert
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.model.optimizers import make_optimizer
+from memprof.planning.one_rank import announce_ranks
 from memprof.planning.settings import BITSANDBYTES_OPTIMIZERS, TrainConfig
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -70,7 +71,7 @@ class Replicated(Plain):
     """DDP: every rank has the whole model."""
 
     def wrap(self, model: Any) -> Any:
-        process_group.join(self.settings.gpus)
+        process_group.join(self.settings.gpus, self.log)
         return torch.nn.parallel.DistributedDataParallel(
             model.to(GPU), find_unused_parameters=not self.settings.checkpointing
         )
@@ -109,7 +110,7 @@ class FullySharded(Plain):
     def wrap(self, model: Any) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 
-        process_group.join(self.settings.gpus)
+        process_group.join(self.settings.gpus, self.log)
         fsdp = torch_private.fsdp2()
         options = {"mesh": init_device_mesh("cpu", (self.settings.gpus,))}
         if self.mixed:
@@ -151,8 +152,8 @@ class Zero(Plain):
 
         self._deepspeed, self._config = deepspeed, config
         self.input_dtype = self.half or torch.float32
-        process_group.announce_ranks(settings.gpus)
-        process_group.join(settings.gpus)
+        announce_ranks(settings.gpus)
+        process_group.join(settings.gpus, log)
         process_group.place_deepspeed_on(card, deepspeed, log)
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 

@@ -13,7 +13,7 @@ from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.model import strategies
 from memprof.planning.dry.model.batches import Batch, Batches
 from memprof.planning.dry.model.build import ConfigModel
-from memprof.planning.dry.model.quantize import load_in_4bit
+from memprof.planning.dry.model.quantize import load_in_4bit, load_in_8bit
 from memprof.planning.settings import GPUS_ON_A_NODE, PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
 
@@ -57,12 +57,12 @@ def _choose_engine(
 def _set_up(
     engine: strategies.Plain, model: ConfigModel, settings: TrainConfig, log: AllocationLog
 ) -> Batches:
-    batches = Batches(model, settings.seq_len, log, engine.input_dtype)
+    batches = Batches(model, settings, log, engine.input_dtype)
     with log.ignoring_host(), engine.loading():
         network = model.build(engine.weight_dtype, settings.attention)
     if settings.quantize:  # it is read one tensor at a time
         log.take(max(weight.nbytes for weight in network.parameters()), "loading", on_gpu=False)
-        load_in_4bit(network, log, engine.half or torch.float32)
+        _quantize(network, engine)
     log.count_on_host(network.parameters())
     log.trace.loaded_at = len(log.trace.events)
     _follow_trainer(network, log)
@@ -74,6 +74,18 @@ def _set_up(
     engine.prepare(network)
     log.name([*network.parameters(), *network.buffers()], "parameters")
     return batches
+
+
+def _quantize(network: Any, engine: strategies.Plain) -> None:
+    settings, log, compute = engine.settings, engine.log, engine.half or torch.float32
+    if settings.quantize == "8bit":
+        load_in_8bit(network, log)
+    elif settings.strategy == "fsdp":
+        name = str(compute).removeprefix("torch.")
+        log.assume(f"4-bit weights are stored as FSDP needs them: bnb_4bit_quant_storage={name}.")
+        load_in_4bit(network, log, compute, quant_storage=compute)
+    else:
+        load_in_4bit(network, log, compute)
 
 
 def _follow_trainer(network: Any, log: AllocationLog) -> None:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
 
@@ -15,12 +14,12 @@ from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.model.optimizers import adapt_bitsandbytes
 from memprof.planning.dry.script.phase_tracker import ScriptPhaseTracker
+from memprof.planning.guards import train_afresh
 
 
 def adapt_frameworks(card: GpuSpec, log: AllocationLog, tracker: ScriptPhaseTracker) -> None:
     when_imported("transformers.modeling_utils", lambda m: _load_no_weights(m, log))
     when_imported("transformers.trainer", lambda m: _adapt_trainer(m, log, tracker))
-    when_imported("accelerate.accelerator", _adapt_accelerate)
     when_imported("deepspeed", lambda m: _adapt_deepspeed(m, card, log))
     when_imported("bitsandbytes", lambda m: adapt_bitsandbytes(m, log))
     for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -34,7 +33,7 @@ def _load_no_weights(modeling: Any, log: AllocationLog) -> None:
         import transformers
 
         from memprof.planning.dry.model.build import build_empty
-        from memprof.planning.dry.model.quantize import load_in_4bit
+        from memprof.planning.dry.model.quantize import load_in_4bit, load_in_8bit
 
         name, config = pretrained_model_name_or_path, options.pop("config", None)
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
@@ -50,8 +49,11 @@ def _load_no_weights(modeling: Any, log: AllocationLog) -> None:
         attention = attention or getattr(config, "_attn_implementation_internal", None)
         if isinstance(attention, str) and "flash" in attention:
             attention = "sdpa"
+            log.assume(
+                "sdpa stands in for flash attention. With padding or packing it needs more than "
+                "that: `memprof run --simulate` follows the real code."
+            )
         quantization = quantization or getattr(config, "quantization_config", None)
-        four_bit = _four_bit_options(quantization)
         places = options.get("device_map")
         direct = quantization is not None or (places is not None and str(places) != "cpu")
         own = set(inspect.signature(kind.__init__).parameters) & set(options)
@@ -59,10 +61,13 @@ def _load_no_weights(modeling: Any, log: AllocationLog) -> None:
             model = build_empty(
                 kind, config, dtype, attention, **{key: options[key] for key in own}
             )
-        if four_bit is not None:
+        if quantization is not None:
             from transformers.quantizers import AutoHfQuantizer
 
-            load_in_4bit(model, log, **four_bit)
+            if (four_bit := _four_bit_options(quantization)) is None:
+                load_in_8bit(model, log)
+            else:
+                load_in_4bit(model, log, **four_bit)
             model.hf_quantizer = AutoHfQuantizer.from_config(quantization)  # Trainer may ask it
         if direct:
             model.to(GPU).hf_device_map = {"": 0}
@@ -75,20 +80,23 @@ def _load_no_weights(modeling: Any, log: AllocationLog) -> None:
 
 
 def _four_bit_options(config: Any) -> dict[str, Any] | None:
-    if config is None:
-        return None
+    """None for 8 bits."""
     values = config if isinstance(config, dict) else config.to_dict()
+    if values.get("load_in_8bit"):
+        return None
     if not values.get("load_in_4bit"):
-        raise InputError("only bitsandbytes' 4-bit quantization is modelled: use load_in_4bit=True")
+        raise InputError(
+            "only bitsandbytes' quantization is modelled: try `memprof run --simulate`"
+        )
     return {
         "compute_dtype": getattr(torch, values.get("bnb_4bit_compute_dtype", "float32")),
+        "quant_storage": getattr(torch, values.get("bnb_4bit_quant_storage", "uint8")),
         "quant_type": values.get("bnb_4bit_quant_type", "fp4"),
         "compress_statistics": values.get("bnb_4bit_use_double_quant", False),
     }
 
 
 def _adapt_trainer(module: Any, log: AllocationLog, tracker: ScriptPhaseTracker) -> None:
-    module.get_reporting_integration_callbacks = lambda *args, **kwargs: []
     kind = module.Trainer
     train, evaluation_loop = kind.train, kind.evaluation_loop
 
@@ -112,30 +120,14 @@ def _adapt_trainer(module: Any, log: AllocationLog, tracker: ScriptPhaseTracker)
     def training(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.eval_dataset is not None:
             trainer.add_callback(EvaluatesBeforeTheEnd(trainer))
-        if kwargs.pop("resume_from_checkpoint", None) or any(args[:1]):
-            log.assume("Training starts afresh instead of resuming.")
-        return train(trainer, None, *args[1:], **kwargs)
+        return train_afresh(log.assumptions, train, trainer, *args, **kwargs)
 
     kind.train, kind.evaluation_loop = training, tracker.evaluating()(evaluation_loop)
-
-
-def _adapt_accelerate(module: Any) -> None:
-    module.filter_trackers = lambda *args, **kwargs: []
-    module.Accelerator.get_tracker = lambda *args, **kwargs: MagicMock()
 
 
 def _adapt_lightning(package: Any, tracker: ScriptPhaseTracker) -> None:
     if loop := getattr(package.loops, "_EvaluationLoop", None):
         loop.run = tracker.evaluating()(loop.run)
-    construct = package.Trainer.__init__
-
-    @functools.wraps(construct)
-    def __init__(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("logger") is not False:
-            kwargs["logger"] = package.loggers.logger.DummyLogger()
-        construct(trainer, *args, **kwargs)
-
-    package.Trainer.__init__ = __init__
 
 
 def _adapt_deepspeed(deepspeed: Any, card: GpuSpec, log: AllocationLog) -> None:
@@ -156,5 +148,4 @@ def _adapt_deepspeed(deepspeed: Any, card: GpuSpec, log: AllocationLog) -> None:
         kind.__new__ = lambda cls, *args, **kwargs: in_place_adam(*args or kwargs.values())
     engine = deepspeed.runtime.engine
     engine.DeepSpeedEngine.zero_force_ds_cpu_optimizer = lambda self: False
-    engine.MonitorMaster.__init__ = lambda self, config: setattr(self, "enabled", False)
     deepspeed.initialize = initializing

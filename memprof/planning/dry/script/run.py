@@ -2,9 +2,7 @@
 
 import functools
 import os
-import sys
 import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,6 +12,7 @@ from memprof.common.errors import InputError
 from memprof.common.own_files import is_own
 from memprof.common.run_script import Program
 from memprof.common.units import MIB
+from memprof.planning.assumptions import NO_GROUP
 from memprof.planning.dry.cuda import cuda_module, devices, process_group
 from memprof.planning.dry.cuda.start import is_gpu, start
 from memprof.planning.dry.fake import torch_private
@@ -21,8 +20,10 @@ from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import convert
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.script.frameworks import adapt_frameworks
+from memprof.planning.dry.script.not_modelled import replace_what_is_not_modelled
 from memprof.planning.dry.script.phase_tracker import ScriptPhaseTracker, StopDryRun
 from memprof.planning.dry.script.side_effects import prevent_saving_and_tracking
+from memprof.planning.one_rank import announce_ranks
 from memprof.planning.settings import GPUS_ON_A_NODE, PlanRequest
 from memprof.planning.trace import Trace
 
@@ -52,7 +53,7 @@ def dry_run(request: PlanRequest, deliver: Callable[[Trace, str], NoReturn]) -> 
     def finish() -> Trace:
         log.trace.ranks_on_node = min(gpus, GPUS_ON_A_NODE)
         if gpus > 1 and not torch.distributed.is_initialized() and not joined:
-            log.assume("The script starts no process group, so all of it counts on one GPU.")
+            log.assume(NO_GROUP)
         return log.finish()
 
     def conclude(trace: Trace) -> NoReturn:
@@ -68,9 +69,9 @@ def dry_run(request: PlanRequest, deliver: Callable[[Trace, str], NoReturn]) -> 
     tracker.install()
     prevent_saving_and_tracking(log)
     adapt_frameworks(request.card, log, tracker)
-    joined = _stay_in_one_process(request, tracker)
+    joined = _stay_in_one_process(request, tracker, log)
     _load_on_the_host()
-    _note_what_is_not_modelled(log)
+    replace_what_is_not_modelled(log)
     try:
         program.execute()
     except StopDryRun:
@@ -91,7 +92,7 @@ def _failure(script: str, error: Exception) -> Exception:
     if os.environ.get("MEMPROF_DEBUG"):
         return error
     said = " ".join(str(error).split())[:300]
-    advice = "fix that, or if the script works on a GPU, measure it there with `memprof run`"
+    advice = "fix that, or if the script works on a GPU, rehearse it with `memprof run --simulate`"
     if isinstance(error, KeyError) and said.strip("'") in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         advice = "it expects a launcher, so give --gpus N before --script"
     elif isinstance(error, ModuleNotFoundError):
@@ -107,20 +108,29 @@ def _place(script: str, error: Exception) -> str:
     return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else script
 
 
-def _stay_in_one_process(request: PlanRequest, tracker: ScriptPhaseTracker) -> list[int]:
+def _stay_in_one_process(
+    request: PlanRequest, tracker: ScriptPhaseTracker, log: AllocationLog
+) -> list[int]:
     """Returns a list that gains the size of each process group that the script starts."""
     joined: list[int] = []
     if "gpus" in request.given and request.settings.gpus > 1:
-        process_group.announce_ranks(request.settings.gpus)
+        announce_ranks(request.settings.gpus)
 
     def init_process_group(*args: Any, world_size: int = -1, **kwargs: Any) -> None:
         joined.append(world_size if world_size > 0 else request.settings.gpus)
-        process_group.join(joined[-1])
+        process_group.join(joined[-1], log)
 
     def spawn(fn: Callable[..., Any], args: Any = (), *rest: Any, **options: Any) -> None:
         fn(0, *args)
 
-    torch.distributed.init_process_group = init_process_group
+    def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None, **more: Any) -> Any:
+        return make_group(ranks, timeout, None, **more)  # the fake backend, whichever is asked for
+
+    make_group = torch.distributed.new_group
+    torch.distributed.init_process_group, torch.distributed.new_group = (
+        init_process_group,
+        new_group,
+    )
     torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
     # Workers' tensors would come through shared memory, which fake tensors do not have.
     torch_private.load_in_this_process(
@@ -142,15 +152,3 @@ def _load_on_the_host() -> None:
         return convert(loaded, lambda tensor: tensor.to(GPU))
 
     torch.load = loading
-
-
-def _note_what_is_not_modelled(log: AllocationLog) -> None:
-    def uncompiled(model: Any = None, **options: Any) -> Any:
-        by_a_library = "-packages" in sys._getframe(1).f_code.co_filename  # as it is imported
-        if isinstance(model, torch.nn.Module) or not by_a_library:
-            log.assume("torch.compile is off; compiled code usually needs less.")
-        return (lambda function: function) if model is None else model
-
-    torch.compile = uncompiled
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
-    warnings.filterwarnings("ignore", ".*(pin_memory|CUDA is not available)")

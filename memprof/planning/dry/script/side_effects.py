@@ -7,12 +7,12 @@ import os
 import shutil
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
 
 from memprof.common.imports import when_imported
 from memprof.planning.dry.fake.allocation_log import AllocationLog
+from memprof.planning.guards import prevent_reporting, replace_in
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".pth.tar")
 _SAVERS = {
@@ -21,12 +21,8 @@ _SAVERS = {
     "torch.export": ["save"],
     "torch.distributed.checkpoint": ["save", "async_save", "save_state_dict"],
     "safetensors.torch": ["save_file", "save_model"],
-    "huggingface_hub.hub_mixin": ["ModelHubMixin.save_pretrained", "ModelHubMixin.push_to_hub"],
-    "transformers.utils.hub": ["PushToHubMixin.push_to_hub"],
-    "transformers.modeling_utils": [
-        "PreTrainedModel.save_pretrained",
-        "PreTrainedModel.push_to_hub",
-    ],
+    "huggingface_hub.hub_mixin": ["ModelHubMixin.save_pretrained"],
+    "transformers.modeling_utils": ["PreTrainedModel.save_pretrained"],
     "transformers.trainer": [
         f"Trainer.{name}"
         for name in [
@@ -35,8 +31,6 @@ _SAVERS = {
             "_load_best_model",
             "save_state",
             "save_metrics",
-            "init_hf_repo",
-            "push_to_hub",
             "create_model_card",
         ]
     ],
@@ -63,18 +57,6 @@ _SAVERS = {
         }.items()
     },
 }
-_TRACKERS = {
-    "torch.utils.tensorboard.writer": ["SummaryWriter"],
-    "tensorboardX.writer": ["SummaryWriter"],
-    "comet_ml": ["start", "Experiment", "OfflineExperiment"],
-    "neptune": ["init_run"],
-    "clearml": ["Task"],
-    "aim": ["Run"],
-    "dvclive": ["Live"],
-    "trackio": ["init", "log", "finish"],
-    "swanlab": ["init", "log", "finish"],
-}
-_MLFLOW = ("log_", "set_", "start_run", "end_run", "autolog", "create_experiment", "MlflowClient")
 
 
 def prevent_saving_and_tracking(log: AllocationLog) -> None:
@@ -82,46 +64,9 @@ def prevent_saving_and_tracking(log: AllocationLog) -> None:
         log.assume("Nothing was saved, and the memory that saving takes is not counted.")
 
     for module, names in _SAVERS.items():
-        when_imported(module, functools.partial(_replace, names, lambda: skip))
-    for module, names in _TRACKERS.items():
-        when_imported(module, functools.partial(_replace, names, lambda: _Silent))
-    when_imported("wandb", _disable_wandb)
-    when_imported("mlflow", _disable_mlflow)
+        when_imported(module, functools.partial(replace_in, names, lambda: skip))
+    prevent_reporting(log.assumptions)
     _protect_files(skip)
-
-
-class _Silent(MagicMock):
-    """Takes the place of a tracker's class or function, and of whatever that returns."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-
-    init = classmethod(lambda cls, *args, **kwargs: cls())  # ClearML's way in
-
-
-def _replace(paths: list[str], make: Callable[[], Any], module: Any) -> None:
-    for path in paths:
-        *parents, name = path.split(".")
-        owner = functools.reduce(lambda owner, name: getattr(owner, name, None), parents, module)
-        if hasattr(owner, name):
-            setattr(owner, name, make())
-
-
-def _disable_wandb(wandb: Any) -> None:
-    """Its disabled mode still keeps `wandb.config`, which scripts read."""
-    os.environ["WANDB_MODE"] = "disabled"
-    init = wandb.init
-    wandb.init = lambda *args, **kwargs: init(*args, **{**kwargs, "mode": "disabled"})
-    wandb.login = lambda *args, **kwargs: True
-
-
-def _disable_mlflow(mlflow: Any) -> None:
-    names = [name for name in dir(mlflow) if name.startswith(_MLFLOW)]
-    _replace(
-        [*names, "pytorch.log_model", "pytorch.save_model", "pytorch.autolog"],
-        lambda: _Silent,
-        mlflow,
-    )
 
 
 def _protect_files(skip: Callable[[], None]) -> None:

@@ -1,0 +1,79 @@
+"""torch's own parts that a rehearsal changes: loaders, saving, and what the null cuDNN lacks."""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from memprof.planning.assumptions import RECURRENT
+
+if TYPE_CHECKING:
+    from memprof.simulate.rehearsal import Rehearsal
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_COMPILED = (
+    "Compiled code computes no values, and its kernels are chosen without real timings. "
+    "Tuning them on a real card may take more memory for a moment."
+)
+
+
+def adapt(torch: Any, rehearsal: "Rehearsal") -> None:
+    torch.serialization.set_crc32_options(False)  # it would read every byte of a checkpoint
+
+    def without_cudnn(function: Callable[..., Any], what: str | None) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            was_on, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+            if what and was_on:
+                rehearsal.assumptions.assume(what)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                torch.backends.cudnn.enabled = was_on
+
+        return call
+
+    for name in _RECURRENT:
+        setattr(torch._VF, name, without_cudnn(getattr(torch._VF, name), RECURRENT))
+    layer = torch.nn.RNNBase
+    layer.flatten_parameters = without_cudnn(layer.flatten_parameters, None)
+    loss = torch.nn.functional.ctc_loss
+    torch.nn.functional.ctc_loss = without_cudnn(loss, "The CTC loss runs without cuDNN.")
+
+
+def adapt_loaders(module: Any, rehearsal: "Rehearsal") -> None:
+    kind = module._BaseDataLoaderIter
+    load = kind.__next__
+
+    @functools.wraps(load)
+    def __next__(batches: Any) -> Any:
+        try:
+            length = len(batches) if batches._dataset_kind == module._DatasetKind.Map else None
+        except TypeError:
+            length = None
+        expects_end = _expects_an_end(sys._getframe(1))
+        if not rehearsal.pace.may_load(id(batches), batches._num_yielded, length, expects_end):
+            raise StopIteration
+        return load(batches)
+
+    kind.__next__ = __next__
+
+
+def _expects_an_end(frame: Any) -> bool:
+    """A script's own `next(batches)` may count on the loader's length."""
+    is_loop = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+    return is_loop or frame.f_globals.get("__name__", "").startswith(("accelerate.", "lightning"))
+
+
+def adapt_compiler(module: Any, rehearsal: "Rehearsal") -> None:
+    compile_graph = module.compile_fx
+
+    @functools.wraps(compile_graph)
+    def compile_fx(*args: Any, **kwargs: Any) -> Any:
+        rehearsal.assumptions.assume(_COMPILED)
+        return compile_graph(*args, **kwargs)
+
+    module.compile_fx = compile_fx

@@ -1,0 +1,137 @@
+"""What makes one Python process part of a rehearsal. Its patches last until the process ends."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from memprof.common.imports import when_imported
+from memprof.planning.assumptions import NO_GROUP, Assumptions
+from memprof.planning.guards import LIGHTNINGS, prevent_reporting, without_hub_kernels
+from memprof.simulate import blocks
+from memprof.simulate.pace import Pace
+from memprof.simulate.settings import RehearsalSettings
+
+# The module to wait for, and the function under `memprof.simulate` that adapts it.
+_ADAPTERS = [
+    ("torch", "values.kernels.install"),
+    ("torch", "libraries.torch_itself.adapt"),
+    ("torch.utils.data.dataloader", "libraries.torch_itself.adapt_loaders"),
+    ("torch._inductor.compile_fx", "libraries.torch_itself.adapt_compiler"),
+    ("torch.distributed.distributed_c10d", "libraries.ranks.adapt_groups"),
+    ("torch.distributed.launcher.api", "libraries.ranks.adapt_torchrun"),
+    ("torch.multiprocessing.spawn", "libraries.ranks.adapt_spawn"),
+    ("torch.nn.parallel.distributed", "libraries.ranks.adapt_ddp"),
+    ("transformers.modeling_utils", "libraries.weights.adapt_transformers"),
+    ("transformers.modeling_utils", "libraries.flash_attention.adapt"),
+    ("diffusers.models.modeling_utils", "libraries.weights.adapt_diffusers"),
+    ("diffusers.pipelines.pipeline_utils", "libraries.weights.adapt_pipelines"),
+    ("transformers.trainer", "libraries.frameworks.adapt_trainer"),
+    ("deepspeed.ops.op_builder.builder", "libraries.frameworks.adapt_deepspeed"),
+    ("bitsandbytes", "libraries.frameworks.adapt_bitsandbytes"),
+    *((name, "libraries.frameworks.adapt_lightning") for name in LIGHTNINGS),
+]
+
+
+def begin() -> None:
+    """Call it as the process starts, before torch is imported. Outside a rehearsal it is idle."""
+    settings = RehearsalSettings.from_environment()
+    if settings is None:
+        return
+    if os.environ.get("RANK", "0") != "0" or os.environ.get("LOCAL_RANK", "0") != "0":
+        os._exit(0)  # a launcher's other ranks; rank 0 stands for them
+    rehearsal = Rehearsal(settings)
+    prevent_reporting(rehearsal.assumptions)
+    without_hub_kernels(rehearsal.assumptions)
+    blocks.allow_network()
+    for module, adapter in _ADAPTERS:
+        when_imported(module, functools.partial(_adapt, adapter, rehearsal))
+    when_imported("memprof.runtime.profiler", rehearsal.follow_profiler)
+    when_imported("memprof.capture.recorder", rehearsal.follow_steps)
+
+
+def _adapt(adapter: str, rehearsal: "Rehearsal", module: Any) -> None:
+    home, _, name = adapter.rpartition(".")
+    getattr(importlib.import_module(f"memprof.simulate.{home}"), name)(module, rehearsal)
+
+
+class Rehearsal:
+    """One process's assumptions, ranks and pace. It keeps the recording told of them."""
+
+    def __init__(self, settings: RehearsalSettings) -> None:
+        self.settings = settings
+        self.assumptions = Assumptions()
+        self.pace = Pace(settings.steps, self.assumptions)
+        self.has_group = False
+        for text in settings.assumptions:
+            self.assumptions.assume(text)
+        launched, on_node = (int(os.environ.get(f"{of}WORLD_SIZE", 1)) for of in ("", "LOCAL_"))
+        self.grow(launched, on_node)
+        if settings.gpus > 1:
+            from memprof.planning.one_rank import announce_ranks
+
+            announce_ranks(settings.gpus, settings.on_node)
+
+    def grow(self, ranks: int, on_node: int) -> None:
+        """The job turns out to have at least so many ranks. Later processes are told too."""
+        settings = self.settings
+        if ranks > 1 and ranks >= settings.gpus:
+            settings.gpus, settings.on_node = ranks, on_node
+            cards = min(max(on_node, int(os.environ["MEMPROF_NULL_GPUS"])), blocks.MOST_GPUS)
+            os.environ["MEMPROF_NULL_GPUS"] = str(cards)
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(cards)))
+            os.environ.update(settings.variables())
+
+    def follow_profiler(self, module: Any) -> None:
+        kind = module.Profiler
+        kind.start = _and_then(kind.start, lambda profiler: self._write(profiler.event_log))
+        stop = kind._stop
+
+        def _stop(profiler: Any, *args: Any, **kwargs: Any) -> None:
+            profiler.boundary.run(self._write, profiler.event_log, True)
+            stop(profiler, *args, **kwargs)
+
+        kind._stop = _stop
+
+    def follow_steps(self, module: Any) -> None:
+        def step_ended(recorder: Any) -> None:
+            if recorder.rows & (recorder.rows - 1) == 0:  # now and then, in case it is killed
+                self._write(recorder._event_log)
+            self.pace.step_ended()
+
+        kind, machine = module.Recorder, module.PhaseMachine
+        kind.start = _and_then(kind.start, self.pace.follow)
+        kind.step_ended = _and_then(kind.step_ended, step_ended)
+        kind.phase_changed = _and_then(kind.phase_changed, lambda _: self.pace.phase_changed())
+        machine.optimizer_begins = _and_then(
+            machine.optimizer_begins, lambda _: self.pace.update_begins()
+        )
+
+    def _write(self, event_log: Any, is_last: bool = False) -> None:
+        from memprof.recording.schema import Simulation
+
+        settings = self.settings
+        assumptions = [self.pace.account()] if is_last else []
+        if is_last and settings.gpus > 1 and not self.has_group:
+            assumptions.append(NO_GROUP)
+        host = blocks.peak_on_host()
+        ranks = settings.on_node if self.has_group or not is_last else 1
+        event_log.event_for_report(
+            Simulation(
+                settings.gpu,
+                settings.gpus,
+                assumptions + self.assumptions.listed(),
+                None if host is None else host * ranks,
+            )
+        )
+
+
+def _and_then(method: Callable[..., Any], action: Callable[[Any], object]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def both(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        action(self)
+        return result
+
+    return both
