@@ -98,8 +98,10 @@ def _checked(args: argparse.Namespace) -> GpuSpec:
 
 
 def _assumed_of(card: GpuSpec) -> list[str]:
+    too_old = f"torch's CUDA 13 build cannot run on a real {card.name}: use a CUDA 12 build there."
     return [
         *card.caveats,
+        *[too_old] * (card.capability < (7, 5)),
         f"The CUDA context takes {format_size(SMALLEST_CONTEXT)}, the least that is known. "
         f"Leave room for the usual {format_size(overhead(1))}, or {format_size(overhead(2))} "
         "with NCCL.",
@@ -116,7 +118,7 @@ def _private_folder() -> Iterator[Path]:
 
 
 def _compilers_cache(home: Path) -> Path:
-    """Apart from the real one, where kernels chosen by made-up timings would slow real runs."""
+    """Apart from the real one, since a rehearsal's kernels are empty."""
     with contextlib.suppress(OSError, RuntimeError):
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         (cache := caches / "memprof" / "rehearsals").mkdir(parents=True, exist_ok=True)
@@ -141,13 +143,6 @@ def _variables(
         "MEMPROF_NULL_SHADOW": str(home),
         "MEMPROF_NULL_CACHE": str(cache),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "torchinductor_cache"),
-        "TRITON_CACHE_DIR": str(cache / "triton"),
-        "TORCH_EXTENSIONS_DIR": str(cache / "extensions"),
-        **{
-            f"TORCHINDUCTOR_{name}_REMOTE_CACHE": "0"
-            for name in ("FX_GRAPH", "AUTOTUNE", "AUTOGRAD", "BUNDLED_AUTOTUNE")
-        },
     }
 
 
@@ -177,6 +172,6 @@ def _keep_results(shadow: Path, folder: Path) -> None:
     recordings = [path for path in shadow.glob(f"rank*{SUFFIX}") if not path.is_symlink()]
     snapshots = [path.with_suffix(".pickle") for path in recordings]
     for path in (*recordings, *snapshots, shadow / REPORT):
-        if path.is_file() and not path.is_symlink():
-            if path.name == REPORT or not (folder / path.name).exists():
-                shutil.copy2(path, folder / path.name)
+        is_new = path.name == REPORT or not (folder / path.name).exists()
+        if is_new and path.is_file() and not path.is_symlink():
+            shutil.copy2(path, folder / path.name)

@@ -137,11 +137,13 @@ typedef struct {
 } KernelAttributes;
 
 int cudaFuncGetAttributes(KernelAttributes *attributes) {
+    /* CUB refuses a version that torch was not compiled for, such as 8.9 or 7.0. */
+    int compiled_for = card_capability() < 80 ? 75 : card_capability() / 10 * 10;
     *attributes = (KernelAttributes){
         .threads_per_block = card_attribute(1),
         .registers = 32,
-        .ptx_version = card_capability(),
-        .binary_version = card_capability(),
+        .ptx_version = compiled_for,
+        .binary_version = compiled_for,
         .dynamic_shared = card_attribute(8),
     };
     return SUCCESS;

@@ -97,6 +97,10 @@ static int make_absolute(char *whole, int folder, const char *path) {
 /* Looks at `place->name`, whose folder has been looked at already. */
 static int look(Place *place) {
     int folder_is_shadow = place->layer == SHADOW;
+    if (is_free(place->name)) { /* a link in it may still lead to a real file */
+        place->layer = FREE, place->path = place->name, place->mode = mode_of(place->name);
+        return 0;
+    }
     if (join(place->shadow, files, place->name, "")) return -1;
     place->is_hidden = place->is_hidden || (folder_is_shadow && is_gone(place->name));
     place->mode = folder_is_shadow ? mode_of(place->shadow) : 0;
@@ -139,16 +143,13 @@ int locate(Place *place, int folder, const char *path, int follows_link) {
             sprintf(place->name + at, "/%.*s", (int)length, part);
             if (!strncmp(place->name, "/dev/nvidia", 11) || !strcmp(place->name, "/dev/dxg"))
                 return refuse(ENOENT); /* a real GPU */
-            if (is_free(place->name) && !strstr(end, "/../")) {
-                place->layer = FREE, place->path = place->target, errno = error;
-                return join(place->target, place->name, "", end);
-            }
             if (!strcmp(place->name, files)) { /* as /proc/self/cwd may give it */
                 start_at_root(place);
                 continue;
             }
             if (look(place)) return -1;
             if (!S_ISLNK(place->mode) || (is_last && !follows_link && !*end)) continue;
+            if (is_last && is_within(place->name, "/proc")) continue; /* it may be a pipe */
             if (++links > MOST_LINKS || read_link(place->path, link)) return refuse(ELOOP);
             place->name[link[0] == '/' ? 0 : at] = 0;
             if (snprintf(next, PATH_MAX, "%s/%s%s", place->name, link, end) >= PATH_MAX)

@@ -12,7 +12,13 @@
 #include "blocks.h"
 #include "shadow.h"
 
+#define MOST_SOCKETS 1024
+
 static int may_connect;
+/* By descriptor: the address that a socket was bound to, and the one that the program gave. */
+static struct {
+    struct sockaddr_un real, asked;
+} bound[MOST_SOCKETS];
 
 /* For a Python process whose uploads are blocked. Any other program might copy a checkpoint to a
  * bucket, or start the real job on a cluster. */
@@ -39,11 +45,28 @@ static int use_socket(long call, int socket, const struct sockaddr_un *address, 
     snprintf(moved.sun_path, sizeof moved.sun_path, "/proc/self/fd/%d/%s", folder, slash + 1);
     int result = syscall(call, socket, &moved, sizeof moved), error = errno;
     close(folder);
+    if (call == SYS_bind && !result) {
+        bound[socket % MOST_SOCKETS].real = moved;
+        bound[socket % MOST_SOCKETS].asked = (struct sockaddr_un){AF_UNIX};
+        memcpy(&bound[socket % MOST_SOCKETS].asked, address, size);
+    }
     return result ? refuse(error) : 0;
 }
 
 REPLACE(int, bind, (int socket, void *address, socklen_t size)) {
     return use_socket(SYS_bind, socket, address, size);
+}
+
+REPLACE(int, getsockname, (int socket, struct sockaddr_un *address, socklen_t *size)) {
+    socklen_t room = size ? *size : 0;
+    if (syscall(SYS_getsockname, socket, address, size)) return -1;
+    const char *real = bound[socket % MOST_SOCKETS].real.sun_path;
+    if (real[0] && room >= sizeof *address && address->sun_family == AF_UNIX &&
+        !strncmp(address->sun_path, real, sizeof address->sun_path)) {
+        *address = bound[socket % MOST_SOCKETS].asked;
+        *size = SUN_LEN(address) + 1;
+    }
+    return 0;
 }
 
 REPLACE(int, connect, (int socket, struct sockaddr *address, socklen_t size)) {

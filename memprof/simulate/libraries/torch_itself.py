@@ -12,10 +12,6 @@ if TYPE_CHECKING:
     from memprof.simulate.rehearsal import Rehearsal
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_COMPILED = (
-    "Compiled code computes no values, and its kernels are chosen without real timings. "
-    "Tuning them on a real card may take more memory for a moment."
-)
 
 
 def adapt(torch: Any, rehearsal: "Rehearsal") -> None:
@@ -66,14 +62,3 @@ def _expects_an_end(frame: Any) -> bool:
     """A script's own `next(batches)` may count on the loader's length."""
     is_loop = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
     return is_loop or frame.f_globals.get("__name__", "").startswith(("accelerate.", "lightning"))
-
-
-def adapt_compiler(module: Any, rehearsal: "Rehearsal") -> None:
-    compile_graph = module.compile_fx
-
-    @functools.wraps(compile_graph)
-    def compile_fx(*args: Any, **kwargs: Any) -> Any:
-        rehearsal.assumptions.assume(_COMPILED)
-        return compile_graph(*args, **kwargs)
-
-    module.compile_fx = compile_fx

@@ -23,7 +23,10 @@ def _start() -> None:
             sys.stderr.flush()
             os._exit(2)
     del sys.modules["sitecustomize"]
-    __import__("sitecustomize")  # the next one on the path; `site` allows for there being none
+    try:
+        __import__("sitecustomize")  # the next one on the path; `site` allows for there being none
+    finally:
+        sys.path.insert(0, here)  # some libraries give their subprocesses this list as PYTHONPATH
 
 
 if __name__ == "sitecustomize":

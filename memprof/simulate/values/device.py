@@ -89,6 +89,10 @@ class DeviceValues:
     ) -> None:
         facts = facts_of(operator)
         name, is_in_place = facts.name, facts.kind.name == "IN_PLACE"
+        if _zeroes_a_large_block(name, args):  # with no page touched, as Triton's timer does often
+            for state in (NO_VALUES, EXACT):
+                blocks.mark(args[0].data_ptr(), state)
+            return
         inputs = list(leaves(args[name in _OVERWRITES :]))
         inputs += leaves([value for key, value in kwargs.items() if not _is_out(facts, key)])
         states = [state_of(tensor) for tensor in inputs]
@@ -131,7 +135,10 @@ class DeviceValues:
             kwargs["device"] = HOST
         if facts.name == "histc":  # only CUDA's takes integers, and it counts the experts' tokens
             operator, args, kwargs = torch.histc, (args[0].double(), *args[1:]), {}
-        computed = self._compute(operator, *args, **kwargs)
+        try:
+            computed = self._compute(operator, *args, **kwargs)
+        except RuntimeError:  # the 7 of `x % 7` came as a tensor, and now needs another overload
+            computed = self._compute(getattr(torch.ops.aten, facts.name), *args, **kwargs)
         targets = list(map(on_host, results))
         if not facts.written or facts.name == "histc":
             for target, values in zip(targets, leaves(computed), strict=True):
@@ -215,6 +222,18 @@ class DeviceValues:
         return convert(self._compute(operator, values, *args[1:], **kwargs), place)
 
 
+def _zeroes_a_large_block(name: str, args: Any) -> bool:
+    is_zero = name == "zero_" or (name == "fill_" and type(args[1]) is not Tensor and args[1] == 0)
+    return is_zero and args[0].nbytes > 64 * KIB and _fills_its_block(args[0])
+
+
+def _fills_its_block(tensor: Tensor) -> bool:
+    """The allocator rounds a block up, and leaves up to 1 MiB more on a large one."""
+    size = blocks.look_up(tensor.data_ptr())[0]
+    is_own = not tensor.storage_offset() and not tensor._is_view()
+    return is_own and size - tensor.nbytes <= (MIB if tensor.nbytes > MIB else 511)
+
+
 def _is_out(facts: Any, key: str) -> bool:
     return any(key == name for _, name in facts.written)
 
@@ -228,8 +247,7 @@ def _may_be_zeros(tensor: Tensor) -> bool:
 def _record(tensor: Tensor, state: int) -> None:
     """A write to part of a block leaves the rest as well known as it was."""
     address = tensor.data_ptr()
-    size, before = blocks.look_up(address)
-    is_whole = not tensor.storage_offset() and tensor.nbytes + 512 > size and not tensor._is_view()
-    if before and not is_whole:
+    before = blocks.look_up(address)[1]
+    if before and not _fills_its_block(tensor):
         state = max(min(state, before), GUESSED)
     blocks.mark(address, state)
