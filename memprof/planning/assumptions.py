@@ -17,6 +17,7 @@ NO_GROUP = "The script starts no process group, so it is not divided over the GP
 PAGED_STATE = "Paged optimizer state counts on the host, where it goes when the GPU fills."
 CONVOLUTIONS = "cuDNN's workspaces, which depend on the real card, are taken as none."
 FOURIER = "cuFFT's workspaces are taken as none."
+SOLVERS = "cuSOLVER's workspaces are taken as none."
 RECURRENT = "Recurrent layers run without cuDNN, whose kernels keep a different amount."
 COLLECTIVES = (
     "Only rank 0 ran, and every other rank is taken to be like it. Its collectives end at once: "

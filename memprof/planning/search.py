@@ -13,6 +13,7 @@ GPU_COUNTS = (64, 32, 16, 8, 7, 6, 5, 4, 3, 2, 1)
 CLOSE_ENOUGH = 1 / 16  # of a large batch
 AIM = 0.95  # of the room: allocated bytes never quite fill it
 GUESSES = 3  # by a straight line, before bisection takes over
+OF_ACTIVATIONS = ["smaller eval batch", "smaller batch", "checkpointing", "fused attention"]
 
 # Gives an outcome for each of the settings, or the reason why there is none.
 DryRuns = Callable[[Sequence[TrainConfig]], list[DryRunOutcome | str]]
@@ -49,6 +50,10 @@ class Search:
         s, named = self._settings, {}
         for change in self._gentle:
             named[change.name] = change.apply(s)
+        futile = [] if self._state_fits(self._base) else OF_ACTIVATIONS
+        if skipped := [name for name in futile if named.pop(name, None)]:
+            reason = "each alone leaves weights and optimizer state that do not fit"
+            self._answer.untried.append(f"{', '.join(skipped)}: {reason}")
         if "smaller eval batch" in named:
             if self._evaluation_matters():
                 named["smaller eval batch"] = self._smaller_eval_batch()
@@ -66,6 +71,11 @@ class Search:
     def _try_deep_changes(self) -> list[Change]:
         enough = self._offer({change.name: change.apply(self._settings) for change in self._deep})
         return [change for change, done in zip(self._deep, enough, strict=True) if done is False]
+
+    def _state_fits(self, outcome: DryRunOutcome) -> bool:
+        """If not, no change to the activations can help, and none needs a dry run."""
+        between_steps = outcome.prediction.phases["optimizer_step"].end_allocated or 0
+        return between_steps <= outcome.request.largest_room
 
     def _evaluation_matters(self) -> bool:
         return "eval" in (self._base.prediction.peak_phase, self._base.failing_phase) or (
@@ -133,7 +143,9 @@ class Search:
 
         size = self._settings.batch_size
         start = [1] if self._base.failing_phase not in (None, "eval") else [size, size * 2]
-        largest = self._last_that_fits(BATCHES, at, float, training_peak, start)
+        largest = None
+        if self._state_fits(self._base):
+            largest = self._last_that_fits(BATCHES, at, float, training_peak, start)
         words = f"{largest:,}{' or more' if largest == BATCHES[-1] else ''}" if largest else "none"
         self._answer.largest_batch = largest
         self._answer.limits.append(
@@ -157,7 +169,7 @@ class Search:
                     settings = change.apply(settings)
                 return settings
 
-            start = [s.gpus, 1] if self._base.fits_gpu else [GPU_COUNTS[0], max(s.gpus, 2)]
+            start = [s.gpus, 1] if self._base.fits_gpu else self._likely_gpus()
             fewest = self._last_that_fits(GPU_COUNTS, at, lambda n: 1 / n, _peak, start)
             if fewest:
                 break
@@ -172,6 +184,16 @@ class Search:
                 self._offer({", ".join(filter(None, [_names(changes), "more GPUs"])): at(gpus)})
                 if (outcome := self._outcome(at(gpus))) is None or not outcome.gpu_is_tight:
                     break
+
+    def _likely_gpus(self) -> list[int]:
+        """Where to start: as many as leave room for the activations, once the state is divided."""
+        s, prediction = self._settings, self._base.prediction
+        if s.strategy not in ("fsdp", "zero3"):
+            return [GPU_COUNTS[0], max(s.gpus, 2)]
+        state = prediction.phases["optimizer_step"].end_allocated or 0
+        room = AIM * self._base.request.room(s) - (prediction.peak_allocated - state)
+        enough = [n for n in GPU_COUNTS if n > s.gpus and n * room >= s.gpus * state]
+        return [min(enough, default=GPU_COUNTS[0]), s.gpus]
 
     def _last_that_fits(
         self,

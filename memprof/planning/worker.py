@@ -22,7 +22,7 @@ from memprof.planning.search import Search, add_allocator_option
 from memprof.planning.settings import PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
 
-AT_ONCE = 2
+AT_ONCE = 4  # at most, where there are that many cores
 ALONE_FROM = 20e9  # parameters: two dry runs of a larger model can pass 2 GiB of RAM
 Send = Callable[[str, Any], None]
 
@@ -98,7 +98,8 @@ def plan_model(request: PlanRequest, send: Send) -> PlanResult:
     model = ConfigModel(request)
     settings = model.with_defaults(request.settings)
     dry_runs = Forks(request, settings, lambda each: dry_run(request, model, each), send)
-    dry_runs.at_once = AT_ONCE if model.parameters < ALONE_FROM else 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    dry_runs.at_once = min(AT_ONCE, cores or 1) if model.parameters < ALONE_FROM else 1
     (outcome,) = dry_runs([settings])
     if isinstance(outcome, str):
         raise InputError(outcome)

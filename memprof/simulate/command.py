@@ -20,7 +20,7 @@ from memprof.capture.core.launch_info import rank_and_world_size
 from memprof.common.errors import InputError
 from memprof.common.messages import warn
 from memprof.common.units import format_size
-from memprof.oom.limits import SMALLEST_CONTEXT, overhead
+from memprof.oom.limits import NCCL_BUFFERS, SMALLEST_CONTEXT, TYPICAL_CONTEXT
 from memprof.planning.cards import GpuSpec, find_card
 from memprof.planning.guards import QUIET
 from memprof.planning.one_rank import without_launcher
@@ -29,6 +29,7 @@ from memprof.recording.runs import DEFAULT_FOLDER
 from memprof.recording.schema import SUFFIX
 from memprof.runtime.profiler import is_disabled
 from memprof.simulate import landlock, null_driver
+from memprof.simulate.blocks import MOST_GPUS
 from memprof.simulate.settings import VARIABLE, RehearsalSettings
 
 MOST_RANKS = 4096
@@ -57,6 +58,9 @@ def rehearse(args: argparse.Namespace) -> int | None:
     settings = RehearsalSettings(
         card.name, gpus, min(gpus, GPUS_ON_A_NODE), args.steps, _assumed_of(card)
     )
+    # With no ranks, this is how one process gets several cards.
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
+    settings.cards = min(listed, MOST_GPUS) if args.gpus is None and gpus == 1 else settings.on_node
     folder = Path(args.folder or DEFAULT_FOLDER).expanduser().resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -102,9 +106,8 @@ def _assumed_of(card: GpuSpec) -> list[str]:
     return [
         *card.caveats,
         *[too_old] * (card.capability < (7, 5)),
-        f"The CUDA context takes {format_size(SMALLEST_CONTEXT)}, the least that is known. "
-        f"Leave room for the usual {format_size(overhead(1))}, or {format_size(overhead(2))} "
-        "with NCCL.",
+        f"The CUDA context takes {format_size(TYPICAL_CONTEXT)}. A real one takes from "
+        f"{format_size(SMALLEST_CONTEXT)}, and NCCL adds about {format_size(NCCL_BUFFERS)}.",
     ]
 
 
@@ -137,7 +140,7 @@ def _variables(
     return {
         **without_launcher(os.environ),
         **null_driver.loader_variables(home / "driver"),
-        **null_driver.card_variables(named, settings.on_node, context=SMALLEST_CONTEXT),
+        **null_driver.card_variables(named, settings.cards),
         **settings.variables(),
         **QUIET,
         "MEMPROF_NULL_SHADOW": str(home),

@@ -50,9 +50,7 @@ def loader_variables(folder: Path) -> dict[str, str]:
     }
 
 
-def card_variables(
-    card: GpuSpec, gpus: int = 1, others: int = 0, context: int = TYPICAL_CONTEXT
-) -> dict[str, str]:
+def card_variables(card: GpuSpec, gpus: int = 1, others: int = 0) -> dict[str, str]:
     """What describes the cards. `others` is the bytes that other processes hold on each."""
     if not 1 <= gpus <= MOST_GPUS:
         raise InputError(f"the null driver has room for 1 to {MOST_GPUS} GPUs, not {gpus}")
@@ -62,7 +60,7 @@ def card_variables(
         "BYTES": card.capacity,
         "CAPABILITY": 10 * major + minor,
         "GPUS": gpus,
-        "CONTEXT": context,
+        "CONTEXT": TYPICAL_CONTEXT,
         "OTHERS": others,
     }
     variables = {f"MEMPROF_NULL_{name}": str(value) for name, value in values.items()}

@@ -11,10 +11,10 @@ from memprof.planning.assumptions import Assumptions
 from memprof.simulate import blocks
 
 # It is enough to have so many steps after so many seconds of CPU time.
-ENOUGH = ((200, 0.0), (10, 10.0), (3, 60.0))
+ENOUGH = ((200, 0.0), (8, 10.0), (3, 60.0))
 STEPS_AFTER_EVALUATION = 2  # they show what it left behind
 SECONDS_WITHOUT_TRAINING = 60.0
-LEAST_BATCHES, LEVEL_SECONDS, GROWING_SECONDS = 8, 5.0, 60.0  # of an evaluation
+LEAST_BATCHES, LEVEL_SECONDS, GROWING_SECONDS = 8, 3.0, 60.0  # of an evaluation
 UNKNOWN_BATCHES = 1000  # to come, in a loader with no length
 MOST_TRAININGS = 4  # a search over settings may start hundreds
 STOPS_IGNORED = 20  # by a bare `except:`
@@ -70,9 +70,9 @@ class Pace:
 
     def account(self) -> str:
         """What was run."""
-        steps = count_of(self._recorder.rows if self._recorder else 0, "step")
         if not self._was_stopped:
-            return f"The job was rehearsed as far as it went: {steps}."
+            return "The job ran until it ended by itself."
+        steps = count_of(self._recorder.rows, "step")
         said = [
             f"{article} {name}" if phase in self._seen else f"no {name}"
             for phase, article, name in (("eval", "an", "evaluation"), ("save", "a", "save"))

@@ -18,12 +18,16 @@ _ADAPTERS = [
     ("torch", "values.kernels.install"),
     ("torch", "libraries.torch_itself.adapt"),
     ("torch.utils.data.dataloader", "libraries.torch_itself.adapt_loaders"),
-    *((name, "libraries.compilers.use_own_caches") for name in ("torch", "triton", "torch._dynamo")),
+    *(
+        (name, "libraries.compilers.use_own_caches")
+        for name in ("torch", "triton", "torch._dynamo")
+    ),
     ("torch._inductor.remote_cache", "libraries.compilers.use_no_remote_cache"),
     ("torch._inductor.compile_fx", "libraries.compilers.adapt_inductor"),
     ("triton.compiler.code_generator", "libraries.compilers.adapt_triton"),
     ("torch.distributed.distributed_c10d", "libraries.ranks.adapt_groups"),
     ("torch.distributed.launcher.api", "libraries.ranks.adapt_torchrun"),
+    ("torch.distributed.checkpoint.default_planner", "libraries.ranks.adapt_checkpoints"),
     ("torch.multiprocessing.spawn", "libraries.ranks.adapt_spawn"),
     ("torch.nn.parallel.distributed", "libraries.ranks.adapt_ddp"),
     ("transformers.modeling_utils", "libraries.weights.adapt_transformers"),
@@ -32,6 +36,7 @@ _ADAPTERS = [
     ("diffusers.pipelines.pipeline_utils", "libraries.weights.adapt_pipelines"),
     ("transformers.trainer", "libraries.frameworks.adapt_trainer"),
     ("deepspeed.ops.op_builder.builder", "libraries.frameworks.adapt_deepspeed"),
+    ("safetensors", "libraries.frameworks.adapt_safetensors"),
     ("bitsandbytes", "libraries.frameworks.adapt_bitsandbytes"),
     *((name, "libraries.frameworks.adapt_lightning") for name in LIGHTNINGS),
 ]
@@ -81,7 +86,7 @@ class Rehearsal:
         settings = self.settings
         if ranks > 1 and ranks >= settings.gpus:
             settings.gpus, settings.on_node = ranks, on_node
-            cards = min(max(on_node, int(os.environ["MEMPROF_NULL_GPUS"])), blocks.MOST_GPUS)
+            settings.cards = cards = min(max(on_node, settings.cards), blocks.MOST_GPUS)
             os.environ["MEMPROF_NULL_GPUS"] = str(cards)
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(cards)))
             os.environ.update(settings.variables())
@@ -123,7 +128,7 @@ class Rehearsal:
         event_log.event_for_report(
             Simulation(
                 settings.gpu,
-                settings.gpus,
+                max(settings.gpus, settings.cards),
                 assumptions + self.assumptions.listed(),
                 None if host is None else host * ranks,
             )

@@ -14,6 +14,7 @@ class RehearsalSettings:
     on_node: int = 1
     steps: int | None = None
     assumptions: list[str] = field(default_factory=list)
+    cards: int = 1  # that each process sees
 
     @classmethod
     def from_environment(cls) -> "RehearsalSettings | None":

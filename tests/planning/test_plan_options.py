@@ -12,8 +12,12 @@ from hypothesis import strategies as st
 import memprof
 from memprof.common.errors import InputError
 from memprof.common.units import GIB
+from memprof.planning.answer import DryRunOutcome
 from memprof.planning.cards import find_card
+from memprof.planning.deepspeed_config import settings_in
 from memprof.planning.options import read_request
+from memprof.planning.settings import PlanRequest, TrainConfig
+from memprof.planning.trace import Allocation, Trace
 
 
 @pytest.mark.parametrize(
@@ -27,6 +31,19 @@ from memprof.planning.options import read_request
         ("NVIDIA GeForce RTX 4090", "RTX4090"),
         ("4090", "RTX4090"),
         ("a10g", "A10G"),
+        ("NVIDIA H200 NVL", "H200NVL"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
+        ("Tesla V100S-PCIE-32GB", "V100S"),
+        ("NVIDIA RTX PRO 6000", "RTXPro6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTXPro6000"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX4070TiSuper"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX4090Laptop"),
+        ("NVIDIA RTX 4000 SFF Ada Generation", "RTX4000Ada"),
+        ("NVIDIA RTX A6000", "A6000"),
+        ("Quadro RTX 6000", "QuadroRTX6000"),
+        ("Quadro RTX 8000", "RTX8000"),
+        ("NVIDIA A100-SXM4-40GB MIG 3g.20gb", "A100-40GB MIG 3G.20GB"),
     ],
 )
 def test_card_names(typed, name):
@@ -36,6 +53,45 @@ def test_card_names(typed, name):
 @pytest.mark.parametrize("typed", ["24GB", "24 GiB", "24g", 24 * GIB])
 def test_card_sizes(typed):
     assert find_card(typed).capacity == 24 * GIB
+
+
+def test_a_size_or_an_estimate_comes_with_a_caveat():
+    assert "sold as 24 GB offer less" in " ".join(find_card("24GB").caveats)
+    assert find_card("RTX 4090").caveats == []
+    laptop = find_card("RTX 4090 Laptop")
+    assert 15 * GIB < laptop.capacity < 16 * GIB and "estimated" in laptop.caveats[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "verdict"), [(22.5, "tight"), (23.6, "tight"), (23.8, "too_big"), (20, "fits")]
+)
+def test_too_big_is_what_fails_beside_the_smallest_context(size, verdict):
+    request = PlanRequest(find_card("24GB"))
+    trace = Trace([Allocation(int(size * GIB), True, "parameters")])
+    seen = DryRunOutcome.of(request, TrainConfig(gpus=2), trace).figures()
+    assert (seen["verdict"], seen["fits"]) == (verdict, verdict != "too_big")
+    assert (seen["needed_bytes"] <= 24 * GIB) == seen["fits"]
+
+
+@pytest.mark.parametrize(
+    ("zero", "meaning"),
+    [
+        ({"stage": 2.0}, ("zero2", False)),
+        ({"stage": "3", "cpu_offload_param": True}, ("zero3", True)),
+        ({"stage": 2, "offload_param": {"device": "cpu"}}, ("zero2", False)),
+        ({"stage": 2, "offload_optimizer": {"device": "CPU"}}, 'offload_optimizer.device.*"CPU"'),
+        ({"stage": True}, "stage must be"),
+        ({"stage": 2.5}, "stage must be"),
+    ],
+)
+def test_a_deepspeed_config_is_read_as_deepspeed_reads_it_or_refused(zero, meaning):
+    config = {"zero_optimization": zero, "gradient_accumulation_steps": 4.0}
+    if isinstance(meaning, str):
+        with pytest.raises(InputError, match=meaning):
+            settings_in(config, {})
+    else:
+        found = settings_in(config, {})
+        assert (found["strategy"], found["offload"], found["grad_accum"]) == (*meaning, 4)
 
 
 @given(st.text("AHVgbi0124 -._", max_size=12))

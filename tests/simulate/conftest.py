@@ -30,5 +30,3 @@ def rehearse(cli, tmp_path_factory):
         )
 
     return run
-
-

@@ -93,5 +93,6 @@ def test_fp32_zero2_on_v100s_dies_building_its_optimizer(rehearse):
     report = rehearse("V100-32GB", "--gpus", "8", *job, status=1).report
 
     assert (report["status"], report["steps"]) == ("oom", 0)
-    assert report["findings"][0]["phase"] == "setup"
-    assert report["simulated"]["host_bytes"] == pytest.approx(201 * GIB, rel=0.05)
+    assert report["findings"][0]["phase"] == "optimizer_init"
+    # Eight fp32 copies of the model, and the flat copy that DeepSpeed makes of each.
+    assert report["simulated"]["host_bytes"] == pytest.approx(2 * 201 * GIB, rel=0.01)

@@ -63,4 +63,6 @@ def adapt_triton(module: Any, rehearsal: "Rehearsal") -> None:
 
 def _is_called_from(module: str, function: str) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any((f.f_globals.get("__name__"), f.f_code.co_name) == (module, function) for f in frames)
+    return any(
+        (f.f_globals.get("__name__"), f.f_code.co_name) == (module, function) for f in frames
+    )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -99,3 +100,16 @@ def adapt_bitsandbytes(bitsandbytes: Any, rehearsal: "Rehearsal") -> None:
         return get_paged(*args, **kwargs)
 
     bitsandbytes.functional.get_paged = noting
+
+
+def adapt_safetensors(package: Any, rehearsal: "Rehearsal") -> None:
+    """It renames its file with a direct system call, so it is given the path in the shadow."""
+    save = package.serialize_file
+
+    @functools.wraps(save)
+    def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        with open(filename, "wb") as file:
+            shadowed = os.readlink(f"/proc/self/fd/{file.fileno()}")
+        return save(tensor_dict, shadowed, *args, **kwargs)
+
+    package.serialize_file = serialize_file

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from memprof.planning.assumptions import COLLECTIVES
@@ -40,8 +41,31 @@ def adapt_groups(c10d: Any, rehearsal: "Rehearsal") -> None:
 
     c10d.init_process_group = init_process_group
     c10d._new_process_group_helper = _new_process_group_helper
+    for name in (
+        "all_gather_into_tensor",
+        "all_gather_single",
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+    ):
+        if hasattr(c10d, name):
+            setattr(c10d, name, _flattening(getattr(c10d, name)))
     barrier = c10d.barrier
     c10d.monitored_barrier = lambda group=None, *args, **kwargs: barrier(group)  # it needs Gloo
+
+
+def _flattening(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL minds only the tensors' sizes, but the fake group also their shapes."""
+    names = list(inspect.signature(collective).parameters)[:2]
+
+    def flat(tensor: Any) -> Any:
+        return tensor.detach().view(-1) if tensor.is_contiguous() else tensor
+
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs |= {name: flat(kwargs[name]) for name in names if name in kwargs}
+        return collective(*map(flat, args[:2]), *args[2:], **kwargs)
+
+    return call
 
 
 def adapt_ddp(module: Any, rehearsal: "Rehearsal") -> None:
@@ -86,3 +110,11 @@ def adapt_torchrun(module: Any, rehearsal: "Rehearsal") -> None:
         return launch(alone, *args, **kwargs)
 
     module.launch_agent = launch_agent
+
+
+def adapt_checkpoints(planner: Any, rehearsal: "Rehearsal") -> None:
+    """A sharded checkpoint lacks the other ranks' shards, so its check is given nothing."""
+    validate = planner._validate_global_plan
+    planner._validate_global_plan = lambda plans, metadata: validate(
+        [], dataclasses.replace(metadata, state_dict_metadata={})
+    )

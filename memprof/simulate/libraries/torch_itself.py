@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,13 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 def adapt(torch: Any, rehearsal: "Rehearsal") -> None:
     torch.serialization.set_crc32_options(False)  # it would read every byte of a checkpoint
+    visible = torch.cuda._parse_visible_devices
+
+    def first_cards() -> list[int]:
+        """A script may pick card 3 of its real machine."""
+        return list(range(min(len(visible()), int(os.environ["MEMPROF_NULL_GPUS"]))))
+
+    torch.cuda._parse_visible_devices = first_cards
 
     def without_cudnn(function: Callable[..., Any], what: str | None) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -36,8 +44,9 @@ def adapt(torch: Any, rehearsal: "Rehearsal") -> None:
         setattr(torch._VF, name, without_cudnn(getattr(torch._VF, name), RECURRENT))
     layer = torch.nn.RNNBase
     layer.flatten_parameters = without_cudnn(layer.flatten_parameters, None)
-    loss = torch.nn.functional.ctc_loss
-    torch.nn.functional.ctc_loss = without_cudnn(loss, "The CTC loss runs without cuDNN.")
+    for name in ("ctc_loss", "grid_sample", "affine_grid"):
+        function = getattr(torch.nn.functional, name)
+        setattr(torch.nn.functional, name, without_cudnn(function, f"{name} runs without cuDNN."))
 
 
 def adapt_loaders(module: Any, rehearsal: "Rehearsal") -> None:

@@ -29,6 +29,9 @@ FLOATS, GUESSED_FLOATS = 512 * KIB, KIB
 ALL_FLOATS, ALL_VALUES = 256 * MIB, 2 * GIB  # the most that they take together
 FEW = 16  # elements, as in a loss or a norm
 _SIZED_BY_VALUES = ("nonzero", "_unique", "unique_")
+# Their kernels would wrap the number in a device tensor of a kind that cannot reach Python.
+_NUMBER_FIRST = {torch.ops.aten.isin.Scalar_Tensor, torch.ops.aten.bucketize.Scalar}
+_NUMBER_SECOND = torch.ops.aten.searchsorted.Scalar
 _OVERWRITES = {"fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_"}
 
 
@@ -47,6 +50,8 @@ def on_host(tensor: Tensor) -> Tensor:
 def state_of(tensor: Tensor) -> int:
     if not tensor.is_cuda:
         return NO_VALUES if has_no_values(tensor) else EXACT
+    if tensor.requires_grad and tensor.nbytes > GUESSED_FLOATS:
+        return NO_VALUES  # a weight, which no optimizer has really updated
     size, state = blocks.look_up(tensor.data_ptr())
     return EXACT if not tensor.numel() else state if size > 0 else NO_VALUES
 
@@ -74,7 +79,15 @@ class DeviceValues:
             return self._copy(kernel, *args)
         if name.startswith(_SIZED_BY_VALUES) and name != "nonzero_static":
             return self._size_by_values(operator, args, kwargs)
+        if operator in _NUMBER_FIRST:
+            first = torch.full((), args[0], device=args[1].device)
+            return getattr(torch.ops.aten, name)(first, *args[1:], **kwargs)
+        if operator is _NUMBER_SECOND:
+            second = torch.full((), args[1], device=args[0].device)
+            return torch.ops.aten.searchsorted(args[0], second, **kwargs)
         result = kernel(*args, **kwargs)
+        if type(result) is Tensor and result.nbytes > LIMITS.get(result.dtype, FLOATS):
+            return result  # as most are
         if name == "_local_scalar_dense" and state_of(args[0]) != EXACT:
             self._assumptions.guess(READ_VALUES)
         written = written_by(operator, args, kwargs) if facts.written else []

@@ -34,6 +34,18 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
     return list(leaves([args[at] if at < len(args) else kwargs.get(key) for at, key in places]))
 
 
+def allocated(layouts: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An operator's results, as its meta kernel lays them out, beside its first input."""
+    inputs = list(leaves((args, kwargs)))
+
+    def make(spec: Layout | Input) -> Tensor:
+        if isinstance(spec, Input):
+            return inputs[spec.at].resize_(spec.layout.shape)
+        return inputs[0].new_empty_strided(spec.shape, spec.stride, dtype=spec.dtype)
+
+    return convert(layouts, make, (Layout, Input))
+
+
 class HostValues:
     """Skips a CPU kernel whose large inputs have no values."""
 
@@ -79,25 +91,16 @@ class HostValues:
         except Exception:  # its result's size depends on values, or it has no meta kernel
             self._assumptions.guess(READ_VALUES)
             return kernel(*args, **kwargs)
-        inputs = list(leaves((args, kwargs)))
         masks = [spec for spec in leaves(layouts, Layout) if spec.dtype == torch.bool]
         if any(1 < mask.size < LARGE_ON_HOST for mask in masks):
             return kernel(*args, **kwargs)  # on zeros: a loop that redraws outliers then ends
-
-        def make(spec: Layout | Input) -> Tensor:
-            if isinstance(spec, Input):
-                tensor = inputs[spec.at].resize_(spec.layout.shape)
-            else:
-                tensor = torch.empty_strided(
-                    spec.shape, spec.stride, dtype=spec.dtype, device="cpu"
-                )
+        results = allocated(layouts, args, kwargs)
+        for tensor in leaves(results):
             if not blocks.mark(tensor.data_ptr(), NO_VALUES):
                 tensor.fill_(guesses.constant(facts.name, tensor.dtype))
             if not tensor.is_floating_point() and tensor.dtype != torch.bool:
                 self._assumptions.guess(READ_VALUES)
-            return tensor
-
-        return convert(layouts, make, (Layout, Input))
+        return results
 
 
 def _is_large(tensor: Tensor) -> bool:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from memprof.planning.assumptions import CONVOLUTIONS, FOURIER
+from memprof.planning.assumptions import CONVOLUTIONS, FOURIER, SOLVERS
 from memprof.planning.dry.fake import guesses
 from memprof.planning.dry.fake import torch_private as dry_private
-from memprof.planning.dry.fake.operators import Kind, facts_of
+from memprof.planning.dry.fake.operators import Kind, facts_of, result_layouts
 from memprof.simulate.values import torch_private
 from memprof.simulate.values.device import DeviceValues
-from memprof.simulate.values.host import HostValues
+from memprof.simulate.values.host import HostValues, allocated
 
 if TYPE_CHECKING:
     from memprof.simulate.rehearsal import Rehearsal
@@ -41,6 +41,10 @@ _NOTED = {
     "_fft_r2c": FOURIER,
     "_fft_c2c": FOURIER,
 }
+# The null cuSOLVER has almost none of these, so only their results are allocated.
+_SOLVERS = """_linalg_svd _linalg_eigh linalg_eig _linalg_solve_ex _linalg_det _linalg_slogdet
+linalg_cholesky_ex linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_qr
+linalg_householder_product cholesky_inverse _cholesky_solve_helper"""
 _state = threading.local()
 
 
@@ -48,7 +52,7 @@ def install(_: object, rehearsal: "Rehearsal") -> None:
     torch_private.allow_numbers()
     guesses.split_evenly_where_counts_are_unknown(rehearsal.assumptions)
     has_kernel, copy = dry_private.has_kernel, torch.ops.aten.copy_.default
-    on_host, on_device, noted = [copy], [copy], []
+    on_host, on_device, noted, solvers = [copy], [copy], [], []
     for qualified in dry_private.aten_names():
         name, _dot, overload = qualified.removeprefix("aten::").partition(".")
         if name in _NOTED:
@@ -61,18 +65,28 @@ def install(_: object, rehearsal: "Rehearsal") -> None:
         if facts_of(operator).kind in (Kind.METADATA, Kind.RESIZE):
             continue
         on_host.append(operator)
+        if name in _SOLVERS.split() and has_kernel(qualified, "CUDA"):
+            solvers.append(operator)
+            continue
+        if qualified == "aten::pow.Tensor_Tensor_out":  # `2 ** x` gives it what Python cannot take
+            continue
         is_slow = name in _PRODUCTS.split() or name.startswith(_NEVER_COMPUTED)
         if has_kernel(qualified, "CUDA") and (not is_slow or name == "linalg_vector_norm"):
             on_device.append(operator)
 
-    def note(operator: Any, original: Kernel, *call: Any) -> Any:
+    def note(operator: Any, original: Kernel, args: Any, kwargs: Any) -> Any:
         rehearsal.assumptions.assume(_NOTED[facts_of(operator).name])
-        return original(*call[0], **call[1])
+        return original(*args, **kwargs)
+
+    def solve(operator: Any, original: Kernel, args: Any, kwargs: Any) -> Any:
+        rehearsal.assumptions.assume(SOLVERS)
+        return allocated(result_layouts(operator, args, kwargs), args, kwargs)
 
     for backend, run, operators in (
         ("CUDA", DeviceValues(rehearsal.assumptions, _computing).run, on_device),
         ("CPU", HostValues(rehearsal.assumptions).run, on_host),
         ("CUDA", note, noted),
+        ("CUDA", solve, solvers),
     ):
         torch_private.replace_kernels(backend, functools.partial(_kernel, run), operators)
 

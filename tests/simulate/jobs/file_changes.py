@@ -32,7 +32,9 @@ def atomically(path, _):
 
 
 def shell(line):
-    return lambda a, b: subprocess.run(line.format(a, b), shell=True, capture_output=True).returncode
+    return lambda a, b: (
+        subprocess.run(line.format(a, b), shell=True, capture_output=True).returncode
+    )
 
 
 def inside(path, _):

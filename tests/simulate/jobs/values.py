@@ -32,6 +32,12 @@ CASES = {
     "unpadded": lambda d: IDS.to(d)[mask(d)],
     "labels": lambda d: IDS.to(d).masked_fill(~mask(d), -100)[:, 1:].ne(-100).sum(),
     "arithmetic": lambda d: (IDS.to(d) * 3 + 1) % 7 // 2 & 1,
+    "number first": lambda d: (
+        (2 ** (LENGTHS.to(d) % 5) + 9999 % LENGTHS.to(d)) - (1 << LENGTHS.to(d) % 3)
+    ),
+    "looked up": lambda d: (
+        torch.isin(3, IDS.to(d)) + torch.searchsorted(LENGTHS.to(d).cumsum(0), 9000)
+    ),
     "through floats": lambda d: (mask(d).float().mean(1) * 3000).round().long(),
     "unique": lambda d: torch.cat(IDS.to(d)[0].unique(return_counts=True)),
     "counts": lambda d: IDS.to(d)[0].bincount().sort(stable=True).indices,

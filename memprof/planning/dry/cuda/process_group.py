@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 import torch
@@ -45,6 +46,24 @@ def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> Non
     accelerator.total_memory = lambda index=None: card.capacity
     accelerator.available_memory = lambda index=None: card.capacity - log.on_gpu
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _spare_deepspeed_its_bookkeeping()
+
+
+def _spare_deepspeed_its_bookkeeping() -> None:
+    """ZeRO-3 marks ranges for a profiler, and lists each module's weights a million times."""
+    if nvtx := sys.modules.get("deepspeed.utils.nvtx"):
+        vars(nvtx)["enable_nvtx"] = False
+    coordinator = sys.modules.get("deepspeed.runtime.zero.partitioned_param_coordinator")
+    if list_weights := getattr(coordinator, "iter_params", None):
+        known: dict[tuple[Any, ...], list[Any]] = {}
+
+        def iter_params(module: Any, recurse: bool = False) -> list[Any]:
+            key = (module, recurse, len(getattr(module, "_external_params", ())))
+            if key not in known:
+                known[key] = list(list_weights(module, recurse))
+            return known[key]
+
+        vars(coordinator)["iter_params"] = iter_params
 
 
 def name_deepspeed_buffers(zero: Any, log: AllocationLog) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from memprof.allocator.blocks import round_up
 from memprof.allocator.settings import default_cublas_workspace
-from memprof.planning.assumptions import CONVOLUTIONS, FOURIER
+from memprof.planning.assumptions import CONVOLUTIONS, FOURIER, SOLVERS
 from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.fake.allocation_log import StorageEntry
 from memprof.planning.dry.fake.mode import Call, DryRun
@@ -12,11 +12,10 @@ from memprof.planning.dry.fake.torch_private import in_backward
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm")
 _UNKNOWN_SCRATCH = "The scratch memory of {} is not counted: `memprof run --simulate` counts it."
-_SOLVERS = "cuSOLVER's workspaces are taken as none."
 _NOT_MODELLED = {
     "convolution": CONVOLUTIONS,
     **dict.fromkeys(("_fft_r2c", "_fft_c2c"), FOURIER),
-    **dict.fromkeys(("_linalg_svd", "_linalg_eigh", "linalg_qr"), _SOLVERS),
+    **dict.fromkeys(("_linalg_svd", "_linalg_eigh", "linalg_qr"), SOLVERS),
     "_cdist_forward": _UNKNOWN_SCRATCH.format("cdist"),
 }
 
