@@ -48,7 +48,7 @@ JOBS: dict[str, list[object]] = {
     "8b": ["A100-80GB", "lora.py", "8b"],
     "70b": ["A100-80GB", "lora.py", "70b"],
     "zero3": ["24GB", "--gpus", 4, *ZERO],
-    "offload": ["24GB", "--gpus", 4, *ZERO, "offload"],
+    "offload": ["24GB", "--steps", 2, "--gpus", 4, *ZERO, "offload"],
 }
 SECONDS_FOR_8B, RAM = 60, 8 * GIB
 

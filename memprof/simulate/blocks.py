@@ -26,6 +26,11 @@ def mark(address: int, state: int) -> bool:
     return bool(_function("mark", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(address, state))
 
 
+def is_untouched(address: int, size: int) -> bool:
+    ask = _function("is_untouched", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
+    return bool(ask(address, size))
+
+
 def map_file(size: int) -> Any:
     """A buffer with no values that, like a mapped checkpoint, is no process's own memory."""
     address = _function("map_file", ctypes.c_void_p, ctypes.c_size_t)(size)

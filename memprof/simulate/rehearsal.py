@@ -9,6 +9,7 @@ from typing import Any
 from memprof.common.imports import when_imported
 from memprof.planning.assumptions import NO_GROUP, Assumptions
 from memprof.planning.guards import LIGHTNINGS, prevent_reporting, without_hub_kernels
+from memprof.planning.one_rank import announce_ranks
 from memprof.simulate import blocks
 from memprof.simulate.pace import Pace
 from memprof.simulate.settings import RehearsalSettings
@@ -37,6 +38,8 @@ _ADAPTERS = [
     ("transformers.trainer", "libraries.frameworks.adapt_trainer"),
     ("deepspeed.ops.op_builder.builder", "libraries.frameworks.adapt_deepspeed"),
     ("safetensors", "libraries.frameworks.adapt_safetensors"),
+    ("ray._private.worker", "libraries.ranks.refuse_ray"),
+    ("deepspeed.utils.nvtx", "libraries.frameworks.skip_nvtx"),
     ("bitsandbytes", "libraries.frameworks.adapt_bitsandbytes"),
     *((name, "libraries.frameworks.adapt_lightning") for name in LIGHTNINGS),
 ]
@@ -61,7 +64,14 @@ def begin() -> None:
 
 def _adapt(adapter: str, rehearsal: "Rehearsal", module: Any) -> None:
     home, _, name = adapter.rpartition(".")
-    getattr(importlib.import_module(f"memprof.simulate.{home}"), name)(module, rehearsal)
+    try:
+        getattr(importlib.import_module(f"memprof.simulate.{home}"), name)(module, rehearsal)
+    except AttributeError as error:
+        package = module.__name__.partition(".")[0]
+        raise SystemExit(
+            f"memprof: cannot rehearse with this release of {package} ({error}); "
+            "`memprof plan` may still work"
+        ) from error
 
 
 class Rehearsal:
@@ -77,8 +87,6 @@ class Rehearsal:
         launched, on_node = (int(os.environ.get(f"{of}WORLD_SIZE", 1)) for of in ("", "LOCAL_"))
         self.grow(launched, on_node)
         if settings.gpus > 1:
-            from memprof.planning.one_rank import announce_ranks
-
             announce_ranks(settings.gpus, settings.on_node)
 
     def grow(self, ranks: int, on_node: int) -> None:

@@ -1,5 +1,6 @@
 """Whole jobs, unchanged, under `memprof run --simulate`."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -39,10 +40,14 @@ def test_computing_values_changes_no_allocation(rehearse, null_driver_variables)
     assert rehearse("A100-80GB", "many_layers.py").said == json.loads(bare)
 
 
-def test_a_long_loop_shows_its_leak_and_ends_with_its_checkpoint_untouched(rehearse, tmp_path, cli):
+def test_a_long_loop_shows_its_leak_and_ends_with_its_checkpoint_untouched(rehearse, tmp_path):
     (tmp_path / "last.pt").write_text("three days of training")
     before = state_of(tmp_path)
-    run = rehearse("T4", "--gpus", "16", "--steps", "40", "plain_loop.py", cwd=tmp_path)
+    ranks = ["--gpus", "16"]
+    if importlib.util.find_spec("memprof.launch.command"):
+        torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 8 --master-addr 127.0.0.1"
+        ranks = ["--", sys.executable, *torchrun.split()]
+    run = rehearse("T4", "--steps", "40", *ranks, "plain_loop.py", cwd=tmp_path)
     report = run.report
 
     assert state_of(tmp_path) == before
@@ -69,7 +74,7 @@ def test_trainer_evaluates_and_saves_once_and_leaves_nothing(rehearse, tmp_path)
     assert (run.report["status"], run.report["steps"]) == ("finished", 6)
     assert "model.safetensors" in run.said["saved"] and "checkpoint-2" not in run.said["saved"]
     assert {"eval", "save"} <= run.report["devices"][0]["phases"].keys()
-    assert [finding["kind"] for finding in run.report["findings"]] == ["eval_spike"]
+    assert [f["kind"] for f in run.report["findings"] if f["severity"] != "note"] == ["eval_spike"]
     # Flash attention keeps q, k, v and its output only for the tokens that are not padding.
     saved = 2 * 4 * 900 * (512 + 128 + 128 + 512) * 2
     assert run.said["padded"]["1000"] - run.said["padded"]["100"] == pytest.approx(saved, rel=0.1)

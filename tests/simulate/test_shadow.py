@@ -97,11 +97,12 @@ urllib.request.urlopen({address!r})
 repo = huggingface_hub.create_repo("me/model").repo_id
 huggingface_hub.HfApi().upload_folder(repo_id=repo, folder_path="ckpt")
 unguarded = [sys.executable, "-I", "-c", "import urllib.request as r; r.urlopen({address!r}, b'')"]
+has_landlock = {landlock.version() >= 2}
 unlinkat = {{"x86_64": 263, "aarch64": 35}}[{os.uname().machine!r}]
 print(json.dumps({{
     "post": fails(urllib.request.urlopen, {address!r}, b"loss=0"),
     "tool": subprocess.run(unguarded).returncode != 0,
-    "system call": {landlock.version() < 2} or ctypes.CDLL(None).syscall(unlinkat, -100, b"a", 0) < 0,
+    "system call": not has_landlock or ctypes.CDLL(None).syscall(unlinkat, -100, b"a", 0) < 0,
 }}))
 """)
     before = state_of(tmp_path)

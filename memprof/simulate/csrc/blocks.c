@@ -192,6 +192,18 @@ int memprof_mark(void *address, int state) {
     return block != NULL;
 }
 
+/* Whether nothing has touched its first, middle or last page, as after `torch.empty`. */
+int memprof_is_untouched(char *start, size_t size) {
+    uintptr_t page = getpagesize();
+    unsigned char is_resident = 0;
+    if (memprof_block(start) < 0) return 0; /* a mapped file is not resident either */
+    for (int half = 0; half <= 2 && !is_resident; half++) {
+        uintptr_t address = (uintptr_t)start + (size - 1) / 2 * half;
+        if (mincore((void *)(address / page * page), page, &is_resident)) return 0;
+    }
+    return !is_resident;
+}
+
 /* Stands for a mapped file, which is no process's own memory. It is never released. */
 void *memprof_map_file(size_t size) { return map_block(size, IN_FILE); }
 

@@ -85,7 +85,10 @@ static int is_dropped(void *target, size_t size) {
 }
 
 int cudaMemcpyAsync(void *target, const void *source, size_t size) {
-    if (!is_dropped(target, size)) memmove(target, source, size);
+    if (!is_dropped(target, size))
+        memmove(target, source, size);
+    else if (is_rehearsal() && range_around(target).device == HOST)
+        memprof_mark(target, NO_VALUES); /* it may be a temporary of torch's, to be copied on */
     return SUCCESS;
 }
 

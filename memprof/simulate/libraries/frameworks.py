@@ -91,6 +91,10 @@ def adapt_deepspeed(module: Any, rehearsal: "Rehearsal") -> None:
     module.OpBuilder.load = load
 
 
+def skip_nvtx(module: Any, rehearsal: "Rehearsal") -> None:
+    module.enable_nvtx = False  # ZeRO-3 marks a hundred thousand ranges in each step
+
+
 def adapt_bitsandbytes(bitsandbytes: Any, rehearsal: "Rehearsal") -> None:
     get_paged = bitsandbytes.functional.get_paged
 

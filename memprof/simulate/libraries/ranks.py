@@ -118,3 +118,12 @@ def adapt_checkpoints(planner: Any, rehearsal: "Rehearsal") -> None:
     planner._validate_global_plan = lambda plans, metadata: validate(
         [], dataclasses.replace(metadata, state_dict_metadata={})
     )
+
+
+def refuse_ray(worker: Any, rehearsal: "Rehearsal") -> None:
+    """A cluster that is already running would do the job's tasks for real."""
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        raise SystemExit("memprof: a Ray job cannot be rehearsed: rehearse one worker's function")
+
+    worker.init = init

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from memprof.common.own_files import is_own
 from memprof.planning.assumptions import RECURRENT
 
 if TYPE_CHECKING:
@@ -69,5 +70,7 @@ def adapt_loaders(module: Any, rehearsal: "Rehearsal") -> None:
 
 def _expects_an_end(frame: Any) -> bool:
     """A script's own `next(batches)` may count on the loader's length."""
+    while frame.f_back and is_own(frame.f_code.co_filename):  # the profiler's own wrapper
+        frame = frame.f_back
     is_loop = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
     return is_loop or frame.f_globals.get("__name__", "").startswith(("accelerate.", "lightning"))

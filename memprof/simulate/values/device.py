@@ -18,7 +18,7 @@ from memprof.planning.dry.fake.tensors import HOST, Layout, dense
 from memprof.planning.dry.fake.torch_private import storage_at
 from memprof.simulate import blocks
 from memprof.simulate.blocks import EXACT, GUESSED, NO_VALUES
-from memprof.simulate.values.host import has_no_values, written_by
+from memprof.simulate.values.host import has_no_values, now_has_values, written_by
 
 # The largest tensors that keep values.
 LIMITS = {
@@ -187,9 +187,10 @@ class DeviceValues:
         return None
 
     def _copy(self, kernel: Callable[..., Any], target: Tensor, source: Any, *rest: Any) -> Tensor:
-        kernel(target, source, *rest)
         if not target.numel() or target.layout != torch.strided:
-            return target
+            return kernel(target, source, *rest)
+        before = blocks.look_up(target.data_ptr())[1]
+        kernel(target, source, *rest)
         is_tensor = isinstance(source, Tensor)
         state = state_of(source) if is_tensor else EXACT
         if target.is_cuda and not keeps_values(target):
@@ -202,7 +203,11 @@ class DeviceValues:
             self._assumptions.guess(READ_VALUES)
         if state:
             self._compute(on_host(target).copy_, on_host(source) if is_tensor else source)
-            _record(target, state if target.is_cuda else EXACT)
+            if target.is_cuda:
+                _record(target, state)
+            else:
+                blocks.mark(target.data_ptr(), before)
+                now_has_values(target)
         elif target.is_cuda:
             _record(target, NO_VALUES)
         elif target.nbytes < blocks.LARGE_ON_HOST or not blocks.mark(target.data_ptr(), NO_VALUES):

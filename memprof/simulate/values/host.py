@@ -64,18 +64,18 @@ class HostValues:
                 self._assumptions.assume(_HOLLOW)
                 return args[0]
         elif name in FILLS:
-            _now_has_values(args[0])
+            now_has_values(args[0])
             return kernel(*args, **kwargs)
         if not any(map(has_no_values, large)):
             return kernel(*args, **kwargs)
         return self._skip(operator, kernel, args, kwargs)
 
     def _copy(self, kernel: Callable[..., Any], target: Tensor, source: Any, *rest: Any) -> Tensor:
-        if isinstance(source, Tensor) and has_no_values(source):
+        if isinstance(source, Tensor) and (has_no_values(source) or _is_empty(source)):
             if blocks.mark(target.data_ptr(), NO_VALUES):
                 return target
         else:
-            _now_has_values(target)
+            now_has_values(target)
         return kernel(target, source, *rest)
 
     def _skip(self, operator: Any, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -107,6 +107,12 @@ def _is_large(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.nbytes >= LARGE_ON_HOST
 
 
-def _now_has_values(tensor: Tensor) -> None:
+def _is_empty(tensor: Tensor) -> bool:
+    """DeepSpeed pins and converts buffers of many GiB that it has not yet written to."""
+    is_a_buffer = tensor.is_floating_point() and _is_large(tensor) and tensor.is_contiguous()
+    return is_a_buffer and blocks.is_untouched(tensor.data_ptr(), tensor.nbytes)
+
+
+def now_has_values(tensor: Tensor) -> None:
     if 2 * tensor.nbytes > blocks.look_up(tensor.data_ptr())[0]:  # pinned blocks are rounded up
         blocks.mark(tensor.data_ptr(), blocks.EXACT)

@@ -58,5 +58,10 @@ said["experts"] = (square @ square)[:, :8].softmax(-1).topk(2).indices.flatten()
 model = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384) for _ in range(16)))
 torch.save(model.cuda().state_dict(), "model.pt")
 model.cpu().load_state_dict(torch.load("model.pt", map_location="cpu"))
+# As an engine offloads: into a flat buffer of another type, piece by piece.
+flat = torch.empty(1 << 30).pin_memory()
+flat[: 1 << 28].copy_(torch.empty(1 << 28, dtype=torch.bfloat16, device="cuda"))
+flat[:8].copy_(torch.ones(8, device="cuda"))
+flat.mul_(0.5)
 said["rss"] = psutil.Process().memory_info().rss
 print(json.dumps(said))
