@@ -20,8 +20,9 @@
     Place place;                    \
     if (locate(&place, folder, path, follows)) return -1
 /* The same function under its large-file name too. */
-#define BOTH(result, name, parameters, body) \
-    REPLACE(result, name, parameters) { body; } REPLACE(result, name##64, parameters) { body; }
+#define BOTH(result, name, parameters, body)    \
+    REPLACE(result, name, parameters) { body; } \
+    REPLACE(result, name##64, parameters) { body; }
 
 typedef const char *Path;
 
@@ -36,7 +37,8 @@ static int prepare_to_open(Place *place, int folder, Path path, int flags) {
     if (S_ISDIR(place->mode))
         return place->layer == SHADOW || (flags & O_TMPFILE) == O_TMPFILE ? fill(place, 0) : 0;
     int changes = (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC;
-    return place->layer == REAL && changes && S_ISREG(place->mode) ? copy_up(place, flags & O_TRUNC) : 0;
+    return place->layer == REAL && changes && S_ISREG(place->mode) ? copy_up(place, flags & O_TRUNC)
+                                                                   : 0;
 }
 
 static int open_at(int folder, Path path, int flags, mode_t mode) {
@@ -44,14 +46,27 @@ static int open_at(int folder, Path path, int flags, mode_t mode) {
     return prepare_to_open(&place, folder, path, flags) ? -1 : syscall(SYS_openat, AT, flags, mode);
 }
 
-#define MODE ({ va_list more; va_start(more, flags); mode_t mode = va_arg(more, int); va_end(more); mode; })
+#define MODE                             \
+    ({                                   \
+        va_list more;                    \
+        va_start(more, flags);           \
+        mode_t mode = va_arg(more, int); \
+        va_end(more);                    \
+        mode;                            \
+    })
 BOTH(int, open, (Path path, int flags, ...), return open_at(HERE, path, flags, MODE))
-BOTH(int, openat, (int folder, Path path, int flags, ...), return open_at(folder, path, flags, MODE))
-BOTH(int, creat, (Path path, mode_t mode), return open_at(HERE, path, O_WRONLY | O_CREAT | O_TRUNC, mode))
+BOTH(int, openat, (int folder, Path path, int flags, ...),
+     return open_at(folder, path, flags, MODE))
+BOTH(int, creat, (Path path, mode_t mode),
+     return open_at(HERE, path, O_WRONLY | O_CREAT | O_TRUNC, mode))
 REPLACE(int, __open_2, (Path path, int flags)) { return open_at(HERE, path, flags, 0); }
 REPLACE(int, __open64_2, (Path path, int flags)) { return open_at(HERE, path, flags, 0); }
-REPLACE(int, __openat_2, (int folder, Path path, int flags)) { return open_at(folder, path, flags, 0); }
-REPLACE(int, __openat64_2, (int folder, Path path, int flags)) { return open_at(folder, path, flags, 0); }
+REPLACE(int, __openat_2, (int folder, Path path, int flags)) {
+    return open_at(folder, path, flags, 0);
+}
+REPLACE(int, __openat64_2, (int folder, Path path, int flags)) {
+    return open_at(folder, path, flags, 0);
+}
 
 static FILE *open_stream(Path path, const char *mode, FILE *stream) {
     Place place;
@@ -77,11 +92,11 @@ static struct dirent *read_entry(DIR *folder) {
     return entry;
 }
 
-BOTH(struct dirent *, readdir, (DIR *folder), return read_entry(folder))
+BOTH(struct dirent *, readdir, (DIR * folder), return read_entry(folder))
 
 /* ---- Looking ---- */
 
-#define LOOK(folder, path, flags, call, ...)            \
+#define LOOK(folder, path, flags, call, ...)              \
     FIND(folder, path, !((flags) & AT_SYMLINK_NOFOLLOW)); \
     return syscall(SYS_##call, __VA_ARGS__)
 #define STAT(folder, flags) LOOK(folder, path, flags, newfstatat, AT, facts, flags)
@@ -91,7 +106,8 @@ BOTH(int, fstatat, (int folder, Path path, void *facts, int flags), STAT(folder,
 /* What programs call that were built before glibc 2.33. */
 BOTH(int, __xstat, (int version, Path path, void *facts), STAT(HERE, 0))
 BOTH(int, __lxstat, (int version, Path path, void *facts), STAT(HERE, AT_SYMLINK_NOFOLLOW))
-BOTH(int, __fxstatat, (int version, int folder, Path path, void *facts, int flags), STAT(folder, flags))
+BOTH(int, __fxstatat, (int version, int folder, Path path, void *facts, int flags),
+     STAT(folder, flags))
 BOTH(int, statfs, (Path path, void *facts), LOOK(HERE, path, 0, statfs, place.path, facts))
 BOTH(int, statvfs, (Path path, void *facts), FIND(HERE, path, 1);
      return NEXT(int (*)(Path, void *), statvfs)(place.path, facts))
@@ -107,7 +123,9 @@ REPLACE(int, faccessat, (int folder, Path path, int mode, int flags)) {
 }
 
 REPLACE(int, access, (Path path, int mode)) { LOOK(HERE, path, 0, faccessat, AT, mode); }
-REPLACE(int, euidaccess, (Path path, int mode)) { return our_faccessat(HERE, path, mode, AT_EACCESS); }
+REPLACE(int, euidaccess, (Path path, int mode)) {
+    return our_faccessat(HERE, path, mode, AT_EACCESS);
+}
 
 REPLACE(ssize_t, readlinkat, (int folder, Path path, char *target, size_t room)) {
     LOOK(folder, path, AT_SYMLINK_NOFOLLOW, readlinkat, AT, target, room);
@@ -126,7 +144,9 @@ REPLACE(int, execve, (Path path, char *const *arguments, char *const *variables)
     return syscall(SYS_execve, place.layer == SHADOW ? place.path : path, arguments, variables);
 }
 
-REPLACE(int, execv, (Path path, char *const *arguments)) { return our_execve(path, arguments, environ); }
+REPLACE(int, execv, (Path path, char *const *arguments)) {
+    return our_execve(path, arguments, environ);
+}
 
 REPLACE(int, chdir, (Path path)) {
     FIND(HERE, path, 1);
@@ -164,7 +184,8 @@ REPLACE(int, linkat, (int old_folder, Path old_path, int folder, Path path, int 
     Place old, place;
     if (locate(&old, old_folder, old_path, flags & AT_SYMLINK_FOLLOW)) return -1;
     if (prepare_to_create(&place, folder, path)) return -1;
-    if (old.layer == REAL) return place.layer == FREE ? refuse(EXDEV) : stand_for(old.path, place.path);
+    if (old.layer == REAL)
+        return place.layer == FREE ? refuse(EXDEV) : stand_for(old.path, place.path);
     return syscall(SYS_linkat, old.folder, old.path, AT, flags);
 }
 
@@ -178,10 +199,12 @@ static int make_unique(char *name, int suffix, int flags) {
     for (int made;;) {
         struct timespec now;
         clock_gettime(CLOCK_REALTIME, &now);
-        snprintf(digits, sizeof digits, "%06x", (unsigned)(now.tv_nsec + getpid() + count++) & 0xffffff);
+        snprintf(digits, sizeof digits, "%06x",
+                 (unsigned)(now.tv_nsec + getpid() + count++) & 0xffffff);
         memcpy(blank, digits, 6);
-        made = flags < 0 ? our_mkdir(name, 0700)
-                         : open_at(HERE, name, (flags & ~O_ACCMODE) | O_RDWR | O_CREAT | O_EXCL, 0600);
+        made = flags < 0
+                   ? our_mkdir(name, 0700)
+                   : open_at(HERE, name, (flags & ~O_ACCMODE) | O_RDWR | O_CREAT | O_EXCL, 0600);
         if (made >= 0 || errno != EEXIST) return made;
     }
 }
@@ -212,7 +235,9 @@ REPLACE(int, unlinkat, (int folder, Path path, int flags)) {
 
 REPLACE(int, unlink, (Path path)) { return our_unlinkat(HERE, path, 0); }
 REPLACE(int, rmdir, (Path path)) { return our_unlinkat(HERE, path, AT_REMOVEDIR); }
-REPLACE(int, remove, (Path path)) { return !our_unlink(path) ? 0 : errno == EISDIR ? our_rmdir(path) : -1; }
+REPLACE(int, remove, (Path path)) {
+    return !our_unlink(path) ? 0 : errno == EISDIR ? our_rmdir(path) : -1;
+}
 
 REPLACE(int, renameat2, (int old_folder, Path old_path, int folder, Path path, unsigned flags)) {
     Place old;
@@ -225,14 +250,17 @@ REPLACE(int, renameat2, (int old_folder, Path old_path, int folder, Path path, u
     Path from = old.layer == FREE ? old.path : old.shadow;
     Path to = place.layer == FREE ? place.path : place.shadow;
     if (syscall(SYS_renameat2, old.folder, from, place.folder, to, flags)) return -1;
-    return (old.layer != FREE && mark_gone(&old)) || (place.layer != FREE && mark_gone(&place)) ? -1 : 0;
+    return (old.layer != FREE && mark_gone(&old)) || (place.layer != FREE && mark_gone(&place)) ? -1
+                                                                                                : 0;
 }
 
 REPLACE(int, renameat, (int old_folder, Path old_path, int folder, Path path)) {
     return our_renameat2(old_folder, old_path, folder, path, 0);
 }
 
-REPLACE(int, rename, (Path old_path, Path path)) { return our_renameat2(HERE, old_path, HERE, path, 0); }
+REPLACE(int, rename, (Path old_path, Path path)) {
+    return our_renameat2(HERE, old_path, HERE, path, 0);
+}
 
 /* ---- Changing ---- */
 
@@ -254,7 +282,9 @@ REPLACE(int, fchownat, (int folder, Path path, uid_t user, gid_t group, int flag
     CHANGE(folder, flags, syscall, SYS_fchownat, AT, user, group, flags);
 }
 
-REPLACE(int, chown, (Path path, uid_t user, gid_t group)) { return our_fchownat(HERE, path, user, group, 0); }
+REPLACE(int, chown, (Path path, uid_t user, gid_t group)) {
+    return our_fchownat(HERE, path, user, group, 0);
+}
 
 REPLACE(int, utimensat, (int folder, Path path, const void *times, int flags)) {
     CHANGE(folder, flags, syscall, SYS_utimensat, AT, times, flags);

@@ -34,7 +34,8 @@ int refuse(int error) {
 }
 
 static int join(char *path, const char *start, const char *middle, const char *end) {
-    return snprintf(path, PATH_MAX, "%s%s%s", start, middle, end) < PATH_MAX ? 0 : refuse(ENAMETOOLONG);
+    return snprintf(path, PATH_MAX, "%s%s%s", start, middle, end) < PATH_MAX ? 0
+                                                                             : refuse(ENAMETOOLONG);
 }
 
 static int is_within(const char *path, const char *folder) {
@@ -89,7 +90,8 @@ static int is_free(const char *name) {
 static int make_absolute(char *whole, int folder, const char *path) {
     char start[PATH_MAX] = "", link[40];
     snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
-    if (path[0] != '/' && folder == AT_FDCWD && syscall(SYS_getcwd, start, sizeof start) < 0) return -1;
+    if (path[0] != '/' && folder == AT_FDCWD && syscall(SYS_getcwd, start, sizeof start) < 0)
+        return -1;
     if (path[0] != '/' && folder != AT_FDCWD && read_link(link, start)) return refuse(EBADF);
     return join(whole, without_shadow(start), "/", path);
 }
@@ -142,7 +144,7 @@ int locate(Place *place, int folder, const char *path, int follows_link) {
             if (at + length + 1 >= PATH_MAX) return refuse(ENAMETOOLONG);
             sprintf(place->name + at, "/%.*s", (int)length, part);
             if (!strncmp(place->name, "/dev/nvidia", 11) || !strcmp(place->name, "/dev/dxg"))
-                return refuse(ENOENT); /* a real GPU */
+                return refuse(ENOENT);         /* a real GPU */
             if (!strcmp(place->name, files)) { /* as /proc/self/cwd may give it */
                 start_at_root(place);
                 continue;
@@ -185,7 +187,8 @@ int prepare_to_create(Place *place, int folder, const char *path) {
 
 int stand_for(const char *real, const char *shadow) {
     char target[PATH_MAX];
-    if (S_ISLNK(mode_of(real)) ? read_link(real, target) : join(target, STANDS_FOR, real, "")) return -1;
+    if (S_ISLNK(mode_of(real)) ? read_link(real, target) : join(target, STANDS_FOR, real, ""))
+        return -1;
     return syscall(SYS_symlinkat, target, AT_FDCWD, shadow);
 }
 
@@ -218,10 +221,12 @@ int copy_up(Place *place, int empty) {
 
 static int fill_folder(const char *name, int to_any_depth) {
     char entries[4096] __attribute__((aligned(8))), real[PATH_MAX], shadow[PATH_MAX];
-    int folder = syscall(SYS_openat, AT_FDCWD, name[0] ? name : "/", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int folder =
+        syscall(SYS_openat, AT_FDCWD, name[0] ? name : "/", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int failed = 0;
     if (folder < 0) return 0; /* it exists only in the shadow, or may not be listed */
-    for (long size; !failed && (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
+    for (long size;
+         !failed && (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
         struct dirent64 *entry;
         for (long at = 0; at < size && !failed; at += entry->d_reclen) {
             entry = (struct dirent64 *)(entries + at);

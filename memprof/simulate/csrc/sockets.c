@@ -75,6 +75,7 @@ REPLACE(int, connect, (int socket, struct sockaddr *address, socklen_t size)) {
     if (!is_network || may_connect || !is_rehearsal())
         return use_socket(SYS_connect, socket, (void *)address, size);
     if (!has_said++)
-        dprintf(2, "memprof: a rehearsal keeps %s off the network\n", program_invocation_short_name);
+        dprintf(2, "memprof: a rehearsal keeps %s off the network\n",
+                program_invocation_short_name);
     return refuse(EPERM);
 }

@@ -49,7 +49,7 @@ def flash_attn_func(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def adapt(modeling: Any, rehearsal: "Rehearsal") -> None:
-    utilities = importlib.import_module("transformers.modeling_flash_attention_utils")
+    utilities: Any = importlib.import_module("transformers.modeling_flash_attention_utils")
     kind = modeling.PreTrainedModel
     if importlib.util.find_spec("flash_attn") or not hasattr(utilities, "_lazy_imports"):
         return

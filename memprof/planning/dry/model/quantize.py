@@ -20,7 +20,7 @@ def load_in_4bit(model: Any, log: AllocationLog, compute_dtype: Any, **options: 
 def load_in_8bit(model: Any, log: AllocationLog) -> None:
     from bitsandbytes.autograd import _functions
 
-    _functions.MatMul8bitFp = _functions.MatMul8bitLt  # the first is what it picks for a CPU
+    vars(_functions)["MatMul8bitFp"] = _functions.MatMul8bitLt  # it picks the first for a CPU
     log.assume("8-bit layers find no outliers, whose columns they would keep in 16 bits.")
     _replace_layers(model, log, functools.partial(_in_8bit, log))
     model.is_loaded_in_8bit = True
