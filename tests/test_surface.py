@@ -19,7 +19,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 PLAN_OPTIONS = (
     "gpus batch_size seq_len eval_batch_size grad_accum precision optimizer checkpointing lora "
-    "quantize attention strategy offload host_memory deepspeed trust_remote_code script"
+    "quantize attention strategy offload host_memory deepspeed trust_remote_code script "
+    "image_size"
 )
 PARAMETERS = {
     "MemProfCallback": "output_dir",
@@ -30,7 +31,7 @@ PARAMETERS = {
 }
 FLAGS = {
     "demo": "-o",
-    "run": "-o -m --fail-on --max-memory --local_rank --local-rank",
+    "run": "-o -m --fail-on --max-memory --simulate --gpus --steps --local_rank --local-rank",
     "report": "--json --html --trace",
     "watch": "",
     "compare": "--json",

@@ -13,7 +13,9 @@ from memprof.analysis.finding import Finding, as_json, identity, in_order
 from memprof.analysis.summary import DeviceSummary, summarize
 from memprof.common.units import count_of, name_ranks
 from memprof.recording.model import Recording
-from memprof.recording.schema import FORMAT, Header, Notice, Status
+from memprof.recording.schema import FORMAT, Header, Notice, Simulation, Status
+
+_OF_A_SIMULATION = ("gpu", "gpus", "assumptions", "host_bytes")
 
 
 @dataclass
@@ -38,10 +40,17 @@ class Analysis:
         """The directory that the program ran in."""
         return self.recordings[0].header.cwd
 
+    @property
+    def simulated(self) -> Simulation | None:
+        found = [event for recording in self.recordings if (event := recording.last(Simulation))]
+        return max(found, key=lambda event: (event.row, event.host_bytes or 0), default=None)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "status": self.status,
+            "simulated": self.simulated
+            and {key: getattr(self.simulated, key) for key in _OF_A_SIMULATION},
             "steps": self.steps,
             "failed_first": self.failed_first.rank if self.failed_first else None,
             "missing_ranks": endings.missing_ranks(self.recordings),

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from memprof.recording.model import Recording
-from memprof.recording.schema import End, Failure, HostSample
+from memprof.recording.schema import End, Failure, HostSample, Simulation
 
 SAME_MOMENT_SECONDS = 1.0  # the time of two heartbeats
 FAILURES = {"oom": "ran out of memory", "error": "failed", "killed": "was killed"}
@@ -99,6 +99,8 @@ def is_hard_kill(recording: Recording) -> bool:
 
 
 def missing_ranks(recordings: list[Recording]) -> list[int]:
+    if recordings[0].last(Simulation):  # rank 0 stands for all
+        return []
     world_size = min(max(recording.header.world_size for recording in recordings), 2**20)
     return sorted({*range(world_size)} - {recording.rank for recording in recordings})
 

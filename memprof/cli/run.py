@@ -24,6 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="exit with status 3 if peak reserved memory (allocated, on a CPU) is above SIZE",
     )
+    add = parser.add_argument_group(
+        "to rehearse the job at its true size, with no GPU"
+    ).add_argument
+    add("--simulate", metavar="GPU", help="a name or a size, such as A100-80GB, RTX4090 or 24GB")
+    add("--gpus", type=int, metavar="N", help="run as rank 0 of N; default: as the job is launched")
+    add("--steps", type=int, metavar="N", help="stop after N steps; default: when enough are seen")
     # DeepSpeed's launcher puts this before the program's own arguments.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parser.add_argument(
@@ -38,8 +44,11 @@ def execute(args: argparse.Namespace) -> int:
     from memprof.api.gate import Gate
     from memprof.common.run_script import Program
     from memprof.launch.run import run_profiled
+    from memprof.simulate.command import rehearse
 
     gate = Gate.parse(args.fail_on, args.max_memory)
+    if (status := rehearse(args)) is not None:
+        return status
     words = (args.module or []) + args.program
     if args.module is None and words[:1] == ["--"]:
         words = words[1:]

@@ -125,6 +125,16 @@ class Notice(Event):
 
 
 @dataclass
+class Simulation(Event):
+    """The run is a rehearsal on the null driver. Each one replaces the last."""
+
+    gpu: str
+    gpus: int
+    assumptions: list[str]
+    host_bytes: int | None = None  # the peak of large host tensors, for the whole node
+
+
+@dataclass
 class NotSteps(Event):
     """An optimizer stepped, so the passes counted as steps so far came before training."""
 
@@ -389,6 +399,7 @@ EVENTS: dict[str, type[Event]] = {
     "identity": Identity,
     "settings": SettingsEvent,
     "notice": Notice,
+    "simulation": Simulation,
     "not_steps": NotSteps,
     "host": HostSample,
     "driver": DriverSample,

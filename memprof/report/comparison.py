@@ -49,6 +49,7 @@ def _verdict(comparison: Comparison) -> Text:
 
 def _described(name: str, analysis: Analysis) -> str:
     facts = [outcome.STATUS_WORDS[analysis.status], count_of(analysis.steps, "step")]
+    facts += ["simulated"] * bool(analysis.simulated)
     if len(analysis.devices) > 1:
         facts.append(f"highest of {len(analysis.devices)} devices")
     return f"{name} ({', '.join(facts)})"

@@ -9,7 +9,8 @@ from memprof.analysis.finding import SEVERITIES, Finding
 from memprof.analysis.summary import DeviceSummary
 from memprof.common.units import count_of, format_size, name_ranks, share_of
 from memprof.recording.model import Recording
-from memprof.recording.schema import HostSample
+from memprof.recording.schema import HostSample, Simulation
+from memprof.report import rehearsal_words
 
 Tone = Literal["good", "neutral", "warning", "error"]
 
@@ -40,6 +41,13 @@ class HostView:
 
 
 def headline(analysis: Analysis) -> Headline:
+    verdict = _verdict(analysis)
+    if analysis.simulated:
+        verdict.title = rehearsal_words.marked(verdict.title, analysis.simulated)
+    return verdict
+
+
+def _verdict(analysis: Analysis) -> Headline:
     """Only a run that finished, whole and measured, is called healthy."""
     problems = analysis.problems
     if failed := analysis.failed_first:
@@ -54,7 +62,7 @@ def headline(analysis: Analysis) -> Headline:
     if not any(device.phases for device in analysis.devices):
         return Headline("neutral", "Nothing was measured", "No tensor memory was recorded.")
     world_size = world_size_of(analysis)
-    if len(analysis.recordings) < world_size:
+    if len(analysis.recordings) < world_size and not analysis.simulated:
         seen = f"{len(analysis.recordings)} of {world_size} ranks"
         return Headline("neutral", f"No memory problem on the {seen} that left a recording")
     if analysis.steps < FEW_STEPS:
@@ -81,6 +89,8 @@ def position(recording: Recording) -> str:
 
 
 def host_view(recording: Recording) -> HostView:
+    if recording.last(Simulation):  # this machine's figures say nothing of the real job
+        return HostView(None, None, None)
     samples = recording.all(HostSample)
     rss: list[int | None] = [sample.rss for sample in samples]
     rss += [int(series.rss.max()) for series in recording.devices if len(series)]

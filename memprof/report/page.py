@@ -13,7 +13,7 @@ from memprof.analysis.analyze import Analysis
 from memprof.analysis.finding import Finding
 from memprof.analysis.summary import DeviceSummary, PhaseSummary
 from memprof.common.units import KIB, MIB, format_duration, format_size
-from memprof.report import evidence, explorer, figures, outcome
+from memprof.report import evidence, explorer, figures, outcome, rehearsal_words
 from memprof.report.markup import render
 from memprof.report.ranks import rank_table
 
@@ -103,6 +103,7 @@ def _contents(
         "host": host,
         "host_name": host_recording.header.host,
         "settings": _settings(analysis),
+        "rehearsal": rehearsal_words.rows(analysis.simulated),
         "notices": analysis.notices + painter.notices,  # last, once every chart has been tried
     }
 

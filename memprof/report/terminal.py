@@ -11,7 +11,7 @@ from memprof.analysis.analyze import Analysis
 from memprof.analysis.finding_text import printable, site_place
 from memprof.analysis.summary import DeviceSummary, PhaseSummary
 from memprof.common.units import count_of, format_duration, format_size, share_of
-from memprof.report import figures, outcome, peak_rows
+from memprof.report import figures, outcome, peak_rows, rehearsal_words
 from memprof.report.console import (
     STYLES,
     as_text,
@@ -149,6 +149,7 @@ def _closing_rows(
     if host.rss:
         used = f"; in use {share_of(host.used, host.limit)}" if host.used else ""
         rows.append(("host", f"process RSS {format_size(host.rss)}{used}"))
+    rows += rehearsal_words.rows(analysis.simulated)
     rows += [("notice", notice) for notice in analysis.notices[:NOTICES_LISTED]]
     if (more := len(analysis.notices) - NOTICES_LISTED) > 0:
         rows.append(("", f"and {more} more in the report"))

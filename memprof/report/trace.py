@@ -50,7 +50,8 @@ def _events(analysis: Analysis) -> Iterator[TraceEvent]:
     budget = max(STEP_SLICES // max(len(analysis.devices), 1), FEWEST_SLICES)
     threads = 0
     for pid, recording in enumerate(analysis.recordings, 1):  # viewers keep 0 for the kernel
-        name = f"rank {recording.rank} ({recording.header.host})"
+        host = "simulated" if analysis.simulated else recording.header.host
+        name = f"rank {recording.rank} ({host})"
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
         started = round((recording.header.started - origin) * 1e6)
         ended = round((last_seen(recording) - origin) * 1e6)
