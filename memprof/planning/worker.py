@@ -15,13 +15,14 @@ from typing import Any, NoReturn
 from memprof.common.errors import InputError
 from memprof.common.own_files import is_own
 from memprof.planning.answer import DryRunOutcome, PlanResult
+from memprof.planning.guards import without_hub_kernels
 from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
 from memprof.planning.search import Search, add_allocator_option
 from memprof.planning.settings import PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
 
-AT_ONCE = 2
+AT_ONCE = 4  # at most, where there are that many cores
 ALONE_FROM = 20e9  # parameters: two dry runs of a larger model can pass 2 GiB of RAM
 Send = Callable[[str, Any], None]
 
@@ -31,7 +32,7 @@ def main(job: int, pipe: int) -> None:
         request = pickle.load(file)
     os.set_inheritable(pipe, False)
     if not request.trust_remote_code:
-        sys.modules["kernels"] = None  # type: ignore[assignment]  # it fetches code from the Hub
+        without_hub_kernels()
     messages = open(pipe, "wb")  # noqa: SIM115
 
     def send(kind: str, content: Any) -> None:
@@ -65,7 +66,7 @@ def explain_failure(error: BaseException) -> str:
     return (
         f"the dry run failed at {os.path.basename(frame.filename)}:{frame.lineno} "
         f"({type(error).__name__}: {words}): if that code works on a GPU, "
-        "measure it there with `memprof run`"
+        "rehearse it with `memprof run --simulate`"
     )
 
 
@@ -75,8 +76,9 @@ def plan_script(request: PlanRequest, send: Send) -> NoReturn:
     def deliver(trace: Trace, subject: str) -> NoReturn:
         answer = PlanResult(DryRunOutcome.of(request, request.settings, trace), subject)
         send("verdict", answer)
-        add_allocator_option(answer)
-        if answer.outcome.verdict != "fits":
+        if request.search:
+            add_allocator_option(answer)
+        if request.search and answer.outcome.verdict != "fits":
             answer.untried.append(
                 "other settings, since a script is run only once: plan it again with other "
                 "arguments, or search a transformers model's with `memprof plan MODEL`"
@@ -96,13 +98,15 @@ def plan_model(request: PlanRequest, send: Send) -> PlanResult:
     model = ConfigModel(request)
     settings = model.with_defaults(request.settings)
     dry_runs = Forks(request, settings, lambda each: dry_run(request, model, each), send)
-    dry_runs.at_once = AT_ONCE if model.parameters < ALONE_FROM else 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    dry_runs.at_once = min(AT_ONCE, cores or 1) if model.parameters < ALONE_FROM else 1
     (outcome,) = dry_runs([settings])
     if isinstance(outcome, str):
         raise InputError(outcome)
     answer = PlanResult(outcome, model.subject)
     send("verdict", answer)
-    Search(answer, dry_runs, model.has_sdpa).run()
+    if request.search:
+        Search(answer, dry_runs, model.has_sdpa).run()
     return answer
 
 

@@ -2,46 +2,36 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 import torch
 
+from memprof.planning.assumptions import COLLECTIVES
 from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
+from memprof.planning.one_rank import reduce_nothing
 
 
-def announce_ranks(ranks: int) -> None:
-    """What a launcher would set."""
-    os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-
-
-def join(ranks: int) -> None:
+def join(ranks: int, log: AllocationLog) -> None:
+    if ranks > 1:
+        log.assume(COLLECTIVES)
     torch_private.join_fake_group(ranks)
     torch_private.place_fsdp_on(GPU)
     torch.cpu.current_device = lambda: str(GPU)  # where FSDP 1 computes
     kind = torch.nn.parallel.DistributedDataParallel
-    construct, register = kind.__init__, kind.register_comm_hook
+    reduce_nothing(kind)
+    construct = kind.__init__
 
     @functools.wraps(construct)
     def __init__(self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("device_ids", None)
         kwargs.pop("output_device", None)
         construct(self, module, None, None, *args[2:], **kwargs)
-        register(self, None, _already_reduced)  # the fake group's own futures hold no tensor
 
     kind.__init__ = __init__
-    kind.register_comm_hook = lambda *args, **kwargs: None
-
-
-def _already_reduced(
-    state: Any, bucket: torch.distributed.GradBucket
-) -> torch.futures.Future[torch.Tensor]:
-    done: Any = torch.futures.Future()
-    done.set_result(bucket.buffer())
-    return done
 
 
 def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> None:
@@ -56,6 +46,24 @@ def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> Non
     accelerator.total_memory = lambda index=None: card.capacity
     accelerator.available_memory = lambda index=None: card.capacity - log.on_gpu
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _spare_deepspeed_its_bookkeeping()
+
+
+def _spare_deepspeed_its_bookkeeping() -> None:
+    """ZeRO-3 marks ranges for a profiler, and lists each module's weights a million times."""
+    if nvtx := sys.modules.get("deepspeed.utils.nvtx"):
+        vars(nvtx)["enable_nvtx"] = False
+    coordinator = sys.modules.get("deepspeed.runtime.zero.partitioned_param_coordinator")
+    if list_weights := getattr(coordinator, "iter_params", None):
+        known: dict[tuple[Any, ...], list[Any]] = {}
+
+        def iter_params(module: Any, recurse: bool = False) -> list[Any]:
+            key = (module, recurse, len(getattr(module, "_external_params", ())))
+            if key not in known:
+                known[key] = list(list_weights(module, recurse))
+            return known[key]
+
+        vars(coordinator)["iter_params"] = iter_params
 
 
 def name_deepspeed_buffers(zero: Any, log: AllocationLog) -> None:
