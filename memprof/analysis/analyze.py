@@ -2,9 +2,11 @@
 
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from memprof.analysis import endings
+from memprof.analysis.checks import Check, checks_of
 from memprof.analysis.detectors.imbalance import find_imbalance
 from memprof.analysis.detectors.killed import find_host_kill, find_lost_peers
 from memprof.analysis.detectors.oom import find_ooms
@@ -33,6 +35,11 @@ class Analysis:
         """Notes need no action."""
         return [finding for finding in self.findings if finding.severity != "note"]
 
+    @cached_property
+    def checks(self) -> dict[str, Check]:
+        """By kind of finding."""
+        return checks_of(self.recordings, self.findings)
+
     @property
     def root(self) -> str:
         """The directory that the program ran in."""
@@ -47,6 +54,7 @@ class Analysis:
             "missing_ranks": endings.missing_ranks(self.recordings),
             "devices": [device.to_dict() for device in self.devices],
             "findings": [as_json(finding) for finding in self.findings],
+            "checks": {kind: dict(vars(check)) for kind, check in self.checks.items()},
             "notices": list(self.notices),
         }
 

@@ -173,6 +173,8 @@ class Hooks:
         """The engine's arguments are the roots, their gradients, retain_graph and create_graph."""
         roots = args[0] if args else ()
         self._machine.backward_begins(roots)
+        if len(args) > 4 and args[3] is True and not args[4]:  # not `autograd.grad`
+            self._machine.gradients_have_graphs = True
         self._module_memory.backward_begins(roots)
         if self._module_memory.active:
             retains_graph = len(args) > 3 and args[2] is True and args[3] is False

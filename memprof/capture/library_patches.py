@@ -2,12 +2,15 @@
 
 DeepSpeed builds its fp32 partitions in set-up, reduces gradients after autograd has returned, and
 calls the real optimizer once for each parameter group. accelerate's batch size search swallows
-errors that no hook has seen.
+errors that no hook has seen. One `generate()` is many model calls, and a DataLoader's workers
+are other processes.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
+
+from torch.compiler import is_compiling
 
 from memprof.capture.core import deepspeed_zero
 from memprof.capture.core.attributes import instance_dict
@@ -17,12 +20,13 @@ from memprof.common.imports import when_imported
 from memprof.common.patching import Patches
 from memprof.common.phase_rules import phase_of_update
 from memprof.recording.schema import SettingsEvent
+from memprof.sources.torch_private import never_compiled
 
 Method = Callable[..., Any]
 
 
 class LibraryPatches:
-    """Patches DeepSpeed and Accelerate when the program imports them."""
+    """Patches each library when the program imports them."""
 
     def __init__(
         self, recorder: Recorder, patches: Patches, on_error: Callable[[BaseException], None]
@@ -37,6 +41,8 @@ class LibraryPatches:
         for name, patch in (
             ("deepspeed.runtime.engine", self._patch_deepspeed),
             ("accelerate.utils.memory", self._patch_batch_size_search),
+            ("transformers.generation.utils", self._patch_generation),
+            ("torch.utils.data.dataloader", self._patch_loader),
         ):
             self._patches.on_undo(when_imported(name, functools.partial(self._run, patch)))
         SavePatches(self._recorder, self._patches, self._on_error).install()
@@ -52,6 +58,42 @@ class LibraryPatches:
 
         if hasattr(module, "should_reduce_batch_size"):
             self._patches.wrap(module, "should_reduce_batch_size", wrap)
+
+    def _patch_generation(self, module: Any) -> None:
+        machine = self._recorder.machine
+
+        def wrap(original: Method) -> Method:
+            @functools.wraps(original)
+            @never_compiled
+            def generate(*args: Any, **kwargs: Any) -> Any:
+                if is_compiling() or not self._run(machine.generation_begins):
+                    return original(*args, **kwargs)
+                try:
+                    return original(*args, **kwargs)
+                except Exception as error:
+                    self._on_error(error)
+                    raise
+                finally:
+                    self._run(machine.generation_ends)
+
+            return generate
+
+        if hasattr(getattr(module, "GenerationMixin", None), "generate"):
+            self._patches.wrap(module.GenerationMixin, "generate", wrap)
+
+    def _patch_loader(self, module: Any) -> None:
+        def wrap(original: Method) -> Method:
+            @functools.wraps(original)
+            @never_compiled
+            def __iter__(loader: Any) -> Any:
+                batches = original(loader)
+                if not is_compiling():
+                    self._run(self._recorder.loader_started, loader, batches)
+                return batches
+
+            return __iter__
+
+        self._patches.wrap(module.DataLoader, "__iter__", wrap)
 
     def _patch_deepspeed(self, module: Any) -> None:
         engine = getattr(module, "DeepSpeedEngine", None)

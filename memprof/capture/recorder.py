@@ -3,23 +3,27 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from memprof.capture.breakdown.batches import BatchWatch
 from memprof.capture.breakdown.composition import PeakBreakdown
 from memprof.capture.breakdown.evaluations import EvaluationLog
 from memprof.capture.breakdown.module_memory import ModuleMemory
+from memprof.capture.core import tensors
 from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import PEAK, Interval, Meter, highest_by_device
-from memprof.capture.core.models import Models
+from memprof.capture.core.models import Models, parameters_of
 from memprof.capture.core.monitor import Monitor
 from memprof.capture.core.rows import RowWriter
 from memprof.capture.holders.garbage import GarbageWatch
 from memprof.capture.holders.leak_scanner import LeakScanner
 from memprof.capture.holders.overhead import OverheadLog
 from memprof.capture.hooks import Hooks
+from memprof.capture.host.watch import HostWatch
 from memprof.capture.peak.tracer import PeakTracer
-from memprof.capture.phases.machine import PhaseMachine, Totals
+from memprof.capture.phases.accounts import Totals
+from memprof.capture.phases.machine import PhaseMachine
 from memprof.capture.phases.model_calls import Inputs, ModelCalls
 from memprof.recording import schema
 from memprof.sources import torch_private
@@ -63,6 +67,8 @@ class Recorder:
         )
         self._trace = listing.run
         self.scanning = ErrorBoundary("the search for leaks", report_error)
+        self._host_watch = HostWatch(event_log, self.meter, host)
+        self._watching_host = ErrorBoundary("the search for host leaks", report_error)
         self._event_log = event_log
         self._host = host
         self._monitor = monitor
@@ -79,7 +85,7 @@ class Recorder:
         )
         self._steps_to_sample, self._samples = SAMPLED_STEPS, 0
         self._searched_at = self._rss_read_at = 0.0
-        self._rss = 0
+        self._rss = self._model_bytes = 0
         self._last_peaks: dict[int, int] = {}
         self._peaks_since_asked: dict[str, int] = {}
 
@@ -115,6 +121,9 @@ class Recorder:
 
     def notice(self, text: str) -> None:
         self._event_log.notice(text)
+
+    def loader_started(self, loader: Any, batches: Any) -> None:
+        self._watching_host.run(self._host_watch.loader_started, loader, batches)
 
     def take_peaks(self) -> dict[str, int]:
         """Each phase's highest allocation on any device since the last call, for trackers."""
@@ -163,6 +172,7 @@ class Recorder:
     def model_calls_ended(self, model_calls: ModelCalls, phase: str) -> None:
         if phase != "eval":
             self.batches.elements += model_calls.elements
+            self.leak_scanner.last_calls = model_calls
             return
         self.module_memory.forget_eval()
         start = {device: now.allocated for device, now in model_calls.start.items()}
@@ -171,6 +181,18 @@ class Recorder:
             for device, values in model_calls.interval.items():
                 self._evaluations.write(model_calls, device, values)
             self.scanning.run(self.leak_scanner.evaluation_ended, model_calls)
+
+    def call_repeats(self, phase: str) -> None:
+        self.scanning.run(self.leak_scanner.call_repeats, phase)
+
+    def model_replaced(self, module: Any) -> None:
+        self.leak_scanner.schedule.model_replaced(self.rows)
+        with torch_private.no_torch_function():
+            found = (s for weight in parameters_of(module) for s in tensors.storages_of(weight))
+            size = sum(storage.nbytes() for storage in found)
+        if size != self._model_bytes:
+            self._model_bytes = size
+            self._event_log.event(schema.NewModel())
 
     def between_steps(self, totals: Totals) -> None:
         self._rows.outside_steps(schema.ROW_BETWEEN, totals)
@@ -204,7 +226,11 @@ class Recorder:
         if now - self._searched_at > DEVICE_SEARCH_SECONDS:
             self._searched_at = now
             self.meter.find_gpus()
-        self.scanning.run(self.leak_scanner.step_ended, peaks, rss, freed)
+        # A step that only the program's end closes would show every holder as emptied.
+        if not self.machine.is_finishing:
+            has_scanned = self.scanning.run(self.leak_scanner.step_ended, peaks, rss, freed)
+            if event_log.rows >= self._host_watch.next_row:
+                self._watching_host.run(self._host_watch.step_ended, rss, bool(has_scanned))
         self._trace(self.peaks.step_ended, totals, peaks, names)
         self._overhead.write_if_changed()
 
@@ -216,10 +242,11 @@ class Recorder:
         self.leak_scanner = self._new_leak_scanner(self._event_log)
         self._steps_to_sample, self._samples = SAMPLED_STEPS + 1, 0
         self.batches.forget_steps()
+        self._host_watch.forget_steps()
         self._last_peaks = {}
 
     def _new_leak_scanner(self, event_log: EventLog) -> LeakScanner:
-        return LeakScanner(event_log, self.meter, self.models, self._overhead)
+        return LeakScanner(event_log, self.meter, self.models, self._overhead, self.machine)
 
     def _weights_changed(self) -> None:
         """Reads the GPUs for the heartbeat, which may not do so itself, while a model is loaded."""

@@ -64,7 +64,7 @@ class SavePatches:
                 self._run(self._on_error, error)
                 raise
             finally:
-                self._run(self._machine.save_ends)
+                self._run(self._machine.resume)
 
         return save
 
@@ -72,7 +72,7 @@ class SavePatches:
         # This is how a tensor pickles itself, as for `broadcast_object_list` or a cache key.
         if name == LEGACY_SAVE and any(type(arg) is io.BytesIO for arg in args):
             return False
-        return not _is_in_model_call() and self._machine.save_begins()
+        return not _is_in_model_call() and self._machine.interrupt("save")
 
 
 def _is_in_model_call() -> bool:

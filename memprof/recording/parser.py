@@ -15,6 +15,15 @@ from memprof.recording.model import DeviceSeries, Ints, PhaseSeries, Recording
 _STEP_WIDTH = 1 + len(schema.STEP_COLUMNS)
 _ENTRY_WIDTH = 1 + len(schema.PHASE_COLUMNS)
 _FORWARD, _BACKWARD, _EVAL = map(schema.PHASES.index, ("forward", "backward", "eval"))
+_ABOUT_STEPS = (
+    schema.ScanEvent,
+    schema.HostScan,
+    schema.Workers,
+    schema.Skipped,
+    schema.Batch,
+    schema.Modules,
+    schema.Composition,
+)
 _decode_json = json.JSONDecoder().decode
 
 
@@ -165,9 +174,8 @@ class Parser:
         for columns in self._columns.values():
             columns.demote_steps()
         self._steps = 0
-        about_steps = (schema.ScanEvent, schema.Batch, schema.Modules, schema.Composition)
         self._events = [
             dataclasses.replace(event, row=0, step=0)
             for event in self._events
-            if not isinstance(event, about_steps)
+            if not isinstance(event, _ABOUT_STEPS)
         ]

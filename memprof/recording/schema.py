@@ -26,6 +26,7 @@ PHASES = (
     "other",
 )
 TRAINING_PHASES = ("forward", "backward", "optimizer_init", "optimizer_step")
+GENERATE = "generate"  # declared by an event, as a user's phase is: older recordings use index 9
 BETWEEN_STEPS = ("setup", "log", "eval", "save")  # recorded under the step that they follow
 ROLES = ("parameters", "gradients", "optimizer_state", "activations", "other")
 
@@ -297,6 +298,58 @@ class ScanEvent(Event):
     device: int
     holders: list[Holder]
     complete: bool = True
+    is_wider: bool = False  # it searched places that earlier scans did not
+
+
+@dataclass
+class Skipped(Event):
+    """A heap scan was due, and could not be made."""
+
+    reason: str  # "budget" or "profiler"
+
+
+@dataclass
+class NewModel(Event):
+    """A model of another size has taken the place of the last, as in a sweep."""
+
+
+@dataclass
+class Buildup(Event):
+    """Memory kept from one evaluation or generation to the next, with no step in between."""
+
+    device: int
+    phase: str
+    calls: int  # over which it grew; 0 once it has been freed
+    bytes: int
+    holder: Holder | None = None
+
+
+@dataclass
+class HostScan(Event):
+    """A search of Python's objects, made because RSS rose. A holder's `tensors` counts items."""
+
+    holders: list[Holder]
+    rss: int
+    tensors: int = 0  # on the CPU
+    buffers: int = 0  # large arrays, whether or not their pages are resident
+    python_blocks: int = 0
+    mapped: int | None = None  # private writable address space
+    malloc_used: int | None = None
+    malloc_free: int | None = None  # what the C allocator keeps for later
+    is_profiling: bool = False  # torch.profiler is recording
+
+
+@dataclass
+class Workers(Event):
+    """The memory of one DataLoader's workers, all together."""
+
+    loader: int  # counts up each time that workers are started
+    count: int
+    private: int  # with the pages that were copied on write
+    resident: int  # anonymous, whether private or still shared with the parent
+    is_persistent: bool = False
+    cache: Holder | None = None  # what the data set's code adds to, once there is growth
+    largest: Holder | None = None  # its largest container of Python objects
 
 
 @dataclass
@@ -399,6 +452,11 @@ EVENTS: dict[str, type[Event]] = {
     "modules": Modules,
     "batch": Batch,
     "look": ScanEvent,
+    "skipped": Skipped,
+    "new_model": NewModel,
+    "buildup": Buildup,
+    "host_scan": HostScan,
+    "workers": Workers,
     "cycle": Cycle,
     "evaluation": Evaluation,
     "forecast": Forecast,

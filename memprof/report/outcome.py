@@ -20,7 +20,6 @@ STATUS_WORDS = {
     "error": "failed",
     "killed": "killed",
 }
-FEW_STEPS = 10  # growth cannot be told from warm-up in fewer
 
 
 @dataclass
@@ -40,7 +39,7 @@ class HostView:
 
 
 def headline(analysis: Analysis) -> Headline:
-    """Only a run that finished, whole and measured, is called healthy."""
+    """Only a run that finished, whole, measured and checked, is called healthy."""
     problems = analysis.problems
     if failed := analysis.failed_first:
         return _failure(analysis, failed)
@@ -57,10 +56,26 @@ def headline(analysis: Analysis) -> Headline:
     if len(analysis.recordings) < world_size:
         seen = f"{len(analysis.recordings)} of {world_size} ranks"
         return Headline("neutral", f"No memory problem on the {seen} that left a recording")
-    if analysis.steps < FEW_STEPS:
-        steps = count_of(analysis.steps, "step")
-        return Headline("neutral", "No memory problem found", f"Too short to show a leak: {steps}.")
+    if gaps := [check for check in analysis.checks.values() if check.is_gap]:
+        count = f"{len(gaps)} of {len(analysis.checks)} checks could not be made"
+        reason = gaps[0].reason or ""
+        return Headline(
+            "neutral", f"No memory problem found, but {count}", f"{reason[:1].upper()}{reason[1:]}."
+        )
     return Headline("good", "Healthy: no memory problem found")
+
+
+def unchecked(analysis: Analysis) -> list[str]:
+    """Such as `leak, host_leak: too short to show growth: 3 steps`."""
+    kinds: dict[str | None, list[str]] = {}
+    for kind, check in analysis.checks.items():
+        if check.state == "not_checked":
+            kinds.setdefault(check.reason, []).append(kind)
+    return [f"{', '.join(names)}: {reason}" for reason, names in kinds.items()]
+
+
+def kinds_in_state(analysis: Analysis, state: str) -> str:
+    return ", ".join(kind for kind, check in analysis.checks.items() if check.state == state)
 
 
 def world_size_of(analysis: Analysis) -> int:

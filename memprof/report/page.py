@@ -94,6 +94,8 @@ def _contents(
         "root": analysis.root,
         "program": Path(header.argv[0]).name if header.argv else "",
         "headline": outcome.headline(analysis),
+        "clean": outcome.kinds_in_state(analysis, "clean"),
+        "unchecked": outcome.unchecked(analysis),
         "tiles": _tiles(analysis, devices[0] if devices else None, host),
         "cards": [_card(analysis, painter, f, at) for at, f in enumerate(findings)],
         "findings_left_out": outcome.tally(analysis.findings[FINDINGS_SHOWN:]),

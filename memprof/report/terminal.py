@@ -149,6 +149,10 @@ def _closing_rows(
     if host.rss:
         used = f"; in use {share_of(host.used, host.limit)}" if host.used else ""
         rows.append(("host", f"process RSS {format_size(host.rss)}{used}"))
+    if analysis.status == "finished":
+        rows += [
+            ("" if at else "not checked", t) for at, t in enumerate(outcome.unchecked(analysis))
+        ]
     rows += [("notice", notice) for notice in analysis.notices[:NOTICES_LISTED]]
     if (more := len(analysis.notices) - NOTICES_LISTED) > 0:
         rows.append(("", f"and {more} more in the report"))

@@ -1,9 +1,11 @@
 """Host memory: this process's RSS, and use against the limit that would get it killed."""
 
+import ctypes
+import functools
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -61,6 +63,11 @@ class Host:
         status = _status()
         return _kib(status, b"RssShmem:") if status else None
 
+    def mapped(self) -> int | None:
+        """Private, writable address space. It stays the same while an array becomes resident."""
+        status = _status()
+        return _kib(status, b"VmData:") if status else None
+
     def read(self) -> HostReading:
         """Use leaves out the page cache, which the kernel drops before it kills anything."""
         if self._group is not None:
@@ -74,6 +81,39 @@ class Host:
         machine = psutil.virtual_memory()
         kills = _count(_text(self._root / "proc/vmstat"), "oom_kill")
         return HostReading(machine.total - machine.available, machine.total, kills)
+
+
+def process_memory(pid: int) -> tuple[int, int] | None:
+    """Another process's private bytes, and its anonymous ones, shared with a parent or not."""
+    rollup = _text(Path(f"/proc/{pid}/smaps_rollup")).encode()
+    return (_kib(rollup, b"Private_Dirty:"), _kib(rollup, b"Anonymous:")) if rollup else None
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    ]
+
+
+def malloc_totals() -> tuple[int, int] | None:
+    """The bytes that glibc has handed out, and those that it keeps. It takes glibc 2.33."""
+    if (read := _mallinfo()) is None:
+        return None
+    info = read()
+    # Where another allocator has taken its place, glibc has next to nothing.
+    return (info.uordblks + info.hblkhd, info.fordblks) if info.arena > 4096 * KIB else None
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if read is not None:
+        read.restype = _MallocInfo
+    return read
 
 
 def _status() -> bytes:

@@ -8,21 +8,24 @@ import numpy as np
 
 from memprof.analysis.detectors.capacity import is_near_capacity, usable_bytes
 from memprof.analysis.detectors.excess import excess_at_spike
+from memprof.analysis.detectors.segments import steps_of_model
 from memprof.analysis.detectors.shapes import most_grown_input
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import format_size
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import TRAINING_PHASES, Batch, Evaluation, Forecast
+from memprof.recording.schema import GENERATE, TRAINING_PHASES, Batch, Evaluation, Forecast
 from memprof.recording.settings import EVAL_BATCH
 
 SPIKE = 1.5
 SPIKE_WITHOUT_TRAINING = 4.0  # times one batch: keeping predictions is what predict() is for
 SLIGHT = 1.1
 NEARBY_STEPS = 50
+# With `other`, since collating a batch may be the peak of training and of evaluation alike.
+_PHASES_OF_A_STEP = (*TRAINING_PHASES, GENERATE, "other")
 
 
 def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
-    training = series.per_step("peak_allocated", TRAINING_PHASES)
+    training = series.per_step("peak_allocated", _PHASES_OF_A_STEP)
     evaluations = recording.all(Evaluation, series.device.index)
     forecast = recording.last(Forecast, series.device.index)
     if forecast and not any(evaluation.time >= forecast.time for evaluation in evaluations):
@@ -30,7 +33,8 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     measured = [
         (evaluation, evaluation.peak_allocated, normal)
         for evaluation in evaluations
-        if evaluation.peak_allocated and (normal := _normal_peak(evaluation, training)) > 0
+        if evaluation.peak_allocated
+        and (normal := _normal_peak(evaluation, training, recording)) > 0
     ]
     if not measured:
         return
@@ -76,11 +80,11 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     )
 
 
-def _normal_peak(evaluation: Evaluation, training: np.ndarray) -> int:
-    """Of the steps nearby, so that a leak or a curriculum does not pass for a spike."""
-    nearby = training[max(evaluation.row - NEARBY_STEPS, 0) : evaluation.row + 2]
-    if evaluation.row < NEARBY_STEPS:
-        nearby = training[:NEARBY_STEPS]
+def _normal_peak(evaluation: Evaluation, training: np.ndarray, recording: Recording) -> int:
+    """Of the steps nearby, so that a leak, a curriculum or a larger model is no spike."""
+    model = steps_of_model(recording, max(evaluation.row - 1, 0))
+    first = max(evaluation.row - NEARBY_STEPS, model.start)
+    nearby = training[first : min(max(evaluation.row + 2, first + NEARBY_STEPS), model.stop)]
     if len(nearby):
         return int(np.percentile(nearby, 90, method="higher"))
     return evaluation.start_allocated + (evaluation.batch_peak or 0) if evaluation.piled else 0
@@ -116,6 +120,11 @@ def _explain(
         fix = f"Reduce each batch's output to what the metric needs{elsewhere}. {saves}"
         return "outputs_accumulate", "because every batch's output is kept", fix
     if 2 * one_batch < rise and not settings.get("predict_with_generate"):
+        is_unreduced = not settings.get("preprocess_logits_for_metrics")
+        if settings.get("framework") == "Trainer" and evaluation.piled and is_unreduced:
+            fix = _logits_fix(settings, series.device.name, evaluation.entry, rise - one_batch)
+            why = "because Trainer keeps every batch's logits, and pads them all to the longest"
+            return "logits_accumulate", why, fix
         fix = "Compute the metric in chunks, or on a sample of the evaluation set."
         return "metric_computation", "outside the model, where the results are worked on", fix
     return _explain_batch(evaluation, peak, normal, recording)

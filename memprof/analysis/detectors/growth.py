@@ -46,9 +46,9 @@ def growth_of(
     track: Track, series: DeviceSeries, least_rises: int = LEAST_RISES, of_nodes: bool = False
 ) -> Growth | None:
     """None unless the holder grew up to the end, and not because of larger batches or a move."""
-    counts_up = of_nodes or _rises(_trailing(track.tensors)) >= least_rises
+    counts_up = of_nodes or _rises(trailing(track.tensors)) >= least_rises
     values = track.nodes if of_nodes else track.tensors if counts_up else track.bytes
-    start = len(values) - len(_trailing(values))
+    start = len(values) - len(trailing(values))
     while start + 1 < len(values) and values[start + 1] == values[start]:
         start += 1
     rows, amounts = np.array(track.rows[start:]), np.array(values[start:])
@@ -86,7 +86,7 @@ def growth_of(
     )
 
 
-def _trailing(values: list[int]) -> list[int]:
+def trailing(values: list[int]) -> list[int]:
     """The values since the last fall."""
     start = len(values) - 1
     while start > 0 and values[start - 1] <= values[start]:
@@ -185,6 +185,8 @@ def _has_stopped(
         return True
     if signal is None:
         return False
+    if len(signal) - 1 > rows[-1]:
+        signal = signal[:-1]  # the last step may have ended only after `main()` returned
     # The total fell this far while the holder did not, so such falls are some other holder's.
     during, after = signal[rows[0] : rows[-1] + 1], signal[rows[-1] :]
     others_fall = int((np.maximum.accumulate(during) - during).max())

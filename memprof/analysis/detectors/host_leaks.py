@@ -6,75 +6,143 @@ import numpy as np
 
 from memprof.analysis.detectors import leak_advice
 from memprof.analysis.detectors.capacity import ends_too_late, host_steps_left, runs_out
-from memprof.analysis.detectors.cycle_garbage import has_garbage
+from memprof.analysis.detectors.cycle_garbage import find_cycle_garbage
 from memprof.analysis.detectors.growth import Growth, growth_of
+from memprof.analysis.detectors.host_native import FIXES, PREALLOCATED, cause_of_growth
+from memprof.analysis.detectors.host_objects import (
+    ObjectGrowth,
+    find_object_leaks,
+    growing_containers,
+    object_finding,
+)
 from memprof.analysis.detectors.host_tensors import find_host_tensor_leaks
+from memprof.analysis.detectors.host_workers import find_worker_leaks
 from memprof.analysis.detectors.leaks import growing_groups
 from memprof.analysis.detectors.tracks import tracks_of
+from memprof.analysis.detectors.unattributed import PARTS, lower_edge
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import KIB, MIB, format_size
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import HostSample
 
 LEAST_STEPS = 40
 LEAST_GROWTH = 64 * MIB
-PARTS = 6
-_PRIVATE_FIX = (
-    "Look for a list or cache that gains Python objects, arrays or CPU copies on every step. "
-    "`tracemalloc` or memray can name the line."
-)
-_SHARED_FIX = (
-    "The growth is pinned or shared memory. Look for something that keeps pinned tensors, or "
-    "batches from DataLoader workers; keep a `.clone()` of the part that you need."
-)
+UNSETTLED = 32 * MIB
+PINNED_BY_A_TENSOR = 32  # times its own size
 
 
 def find_host_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
     growths = (growth for group in growing_groups(recording, series) for growth in group)
     leaking = {growth.track.path for growth in growths if growth.per_step >= KIB}
     chain = _graph_chain(recording, series, leaking)
-    # On the CPU, kept tensors also pin the freed memory around them, many times their own size.
-    is_explained = series.device.name == "cpu" and (leaking or has_garbage(recording, series))
-    is_first = series is recording.devices[0]
-    trend = _rss_trend(recording, series) if is_first and not is_explained else None
-    if is_first and (tensor_leaks := list(find_host_tensor_leaks(recording))):
-        yield from tensor_leaks
-        if trend and 3 * sum(leak.bytes_per_step or 0 for leak in tensor_leaks) >= trend[1]:
-            trend = None  # malloc wastes some beside each tensor that is kept
-    if trend is None:
-        if chain is not None:
-            yield _finding(chain, "note", "It holds no tensor data, only host memory.", series)
+    trend = None
+    if series is recording.devices[0]:
+        containers = growing_containers(recording, series)
+        named = [
+            *find_host_tensor_leaks(recording),
+            *find_object_leaks(containers, recording, series),
+        ]
+        yield from named
+        yield from find_worker_leaks(recording, series)
+        trend = _rss_trend(recording, series)
+        if trend and trend[1] <= _explained_by_tensors(recording, series):
+            trend = None
+        # malloc wastes some beside each thing that is kept. A bounded container explains RSS too.
+        bounded = sum(growth.per_step for growth in containers if growth.track.fill)
+        if trend and 3 * (bounded + sum(leak.bytes_per_step or 0 for leak in named)) >= trend[1]:
+            trend = None
+        if trend and chain is None:
+            yield from _unnamed_growth(recording, series, trend, containers)
+    if chain is not None and trend is None:
+        yield _finding(chain, "note", "It holds no tensor data, only host memory.", series)
+    elif chain is not None and trend is not None:
+        severity, growth, steps_left = _forecast(recording, series, trend[1])
+        finding = _finding(chain, severity, f"Host memory {growth}", series)
+        finding.bytes = round(trend[1] * (len(series) - trend[0]))
+        finding.bytes_per_step, finding.steps_left = round(trend[1]), steps_left
+        yield finding
+
+
+def doubts_about_host(recording: Recording, series: DeviceSeries) -> Iterator[str]:
+    """Why a run in which no host leak was found may have one all the same."""
+    if series.rss.max() <= 0:
+        yield "this process's memory could not be read"
+    first_row = len(series) // 3
+    rises = np.diff(lower_edge(series.rss[first_row:]))
+    size = int(rises.sum())
+    goes_on = (rises > 0.05 * size).sum() >= 3 and rises[-2:].sum() > 0.15 * size
+    if not goes_on or size - _waste_by_tensors(recording, first_row) < UNSETTLED:
         return
-    first_row, rate = trend
+    rate = size / (len(series) - first_row)
+    is_bounded = any(growth.track.fill for growth in growing_containers(recording, series))
+    if is_bounded or rate <= _explained_by_tensors(recording, series):
+        return
+    if cause_of_growth(recording, first_row) not in (PREALLOCATED, "allocator_retention"):
+        yield f"RSS rose by {format_size(size)}, too little or too unevenly to judge"
+
+
+def _explained_by_tensors(recording: Recording, series: DeviceSeries) -> float:
+    """On the CPU, kept tensors also pin the freed memory around them, many times their own size."""
+    if series.device.name != "cpu":
+        return 0.0
+    rates = [growth.per_step for group in growing_groups(recording, series) for growth in group]
+    rates += [finding.bytes_per_step or 0 for finding in find_cycle_garbage(recording, series)]
+    return PINNED_BY_A_TENSOR * sum(rate for rate in rates if rate >= KIB)
+
+
+def _waste_by_tensors(recording: Recording, first_row: int) -> int:
+    """malloc wastes some beside each CPU tensor that is kept."""
+    waste = 0
+    for device in recording.devices:
+        if device.device.name == "cpu":
+            parts = np.array_split(device.floor[first_row:], PARTS)
+            waste = max(3 * int(parts[-1].max(initial=0) - parts[0].max()), 0)
+    return waste
+
+
+def _forecast(
+    recording: Recording, series: DeviceSeries, rate: float
+) -> tuple[Severity, str, int | None]:
     steps_left = host_steps_left(recording, rate)
     severity: Severity = "error" if ends_too_late(recording, series, steps_left) else "warning"
-    if rate < KIB:
-        severity = "note"
-    growth = f"Host memory grows by {format_size(rate)} a step."
-    growth += runs_out(series, steps_left, "It")
-    if chain is not None:
-        finding = _finding(chain, severity, growth, series)
-    else:
-        finding = Finding(
-            kind="host_leak",
-            severity=severity,
-            cause="rss_growth",
-            summary=f"Host leak: {growth[0].lower()}{growth[1:]}",
-            fix=_SHARED_FIX if _is_shared(recording, first_row) else _PRIVATE_FIX,
-            step=series.step_at(first_row),
-            _rows=(first_row, len(series) - 1),
-        )
-    finding.bytes = round(rate * (len(series) - first_row))
-    finding.bytes_per_step, finding.steps_left = round(rate), steps_left
-    yield finding
+    growth = f"grows by {format_size(rate)} a step." + runs_out(series, steps_left, "It")
+    return "note" if rate < KIB else severity, growth, steps_left
 
 
-def _is_shared(recording: Recording, first_row: int) -> bool:
-    samples = [s for s in recording.all(HostSample) if s.row >= first_row and s.shared is not None]
-    if len(samples) < 2:
-        return False
-    first, last = samples[0], samples[-1]
-    return 2 * ((last.shared or 0) - (first.shared or 0)) > last.rss - first.rss > 0
+def _unnamed_growth(
+    recording: Recording,
+    series: DeviceSeries,
+    trend: tuple[int, float],
+    containers: list[ObjectGrowth],
+) -> Iterator[Finding]:
+    first_row, rate = trend
+    cause = cause_of_growth(recording, first_row)
+    if cause == PREALLOCATED:
+        return
+    severity, growth, steps_left = _forecast(recording, series, rate)
+    # An extension's objects, such as images, cannot be sized: RSS gives their rate.
+    opaque = [g for g in containers if "opaque" in g.track.traits]
+    if opaque and cause in ("native", "rss_growth"):
+        if not opaque[0].track.fill:
+            yield object_finding(opaque[0], rate, steps_left, recording, series)
+        return
+    title = "Host leak"
+    if cause == "allocator_retention":
+        title = "Freed, but kept by the C allocator"
+        is_pressing = steps_left is not None and steps_left < len(series)
+        severity = "note" if severity == "warning" and not is_pressing else severity
+    yield Finding(
+        kind="host_leak",
+        severity=severity,
+        cause="rss_growth" if cause == "shared" else cause,
+        summary=f"{title}: host memory {growth}",
+        fix=FIXES[cause],
+        step=series.step_at(first_row),
+        bytes=round(rate * (len(series) - first_row)),
+        bytes_per_step=round(rate),
+        steps_left=steps_left,
+        holder="torch.profiler's events" if cause == "profiler" else None,
+        _rows=(first_row, len(series) - 1),
+    )
 
 
 def _graph_chain(recording: Recording, series: DeviceSeries, leaking: set[str]) -> Growth | None:
@@ -113,13 +181,8 @@ def _rss_trend(recording: Recording, series: DeviceSeries) -> tuple[int, float] 
         rss = series.rss[first_row:]
         if len(rss) < LEAST_STEPS:
             break
-        rises = np.diff([part.min() for part in np.array_split(rss, PARTS)])
-        tensors = 0
-        for device in recording.devices:
-            if device.device.name == "cpu":  # malloc wastes some beside each tensor that is kept
-                parts = np.array_split(device.floor[first_row:], PARTS)
-                tensors = max(3 * int(parts[-1].max() - parts[0].max()), 0)
+        rises = np.diff(lower_edge(rss))
         is_sustained = rises.min() > 0.25 * rises.mean() and rises[-2:].sum() > rises[:2].sum() / 2
-        if is_sustained and rises.sum() - tensors >= LEAST_GROWTH:
+        if is_sustained and rises.sum() - _waste_by_tensors(recording, first_row) >= LEAST_GROWTH:
             return first_row, float(rises.mean() * PARTS / len(rss))
     return None

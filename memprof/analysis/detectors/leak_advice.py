@@ -4,7 +4,16 @@ from memprof.analysis.detectors.tracks import Track
 from memprof.common.units import count_of, format_size
 from memprof.recording.model import DeviceSeries
 
+# Holders in C++, which no scan reaches: the cause, and the name to show.
+_NATIVE = {
+    "autocast": ("autocast_cache", "autocast's cache of cast tensors"),
+    "create_graph": ("create_graph", "the cycles that backward(create_graph=True) makes"),
+}
 _BY_TRAIT = {
+    "models": (
+        "Earlier models or their optimizers are still referred to: keep each one's scores or a "
+        "checkpoint on disk, and drop the reference before the next."
+    ),
     "workspace": "cuBLAS keeps a workspace for each stream: make the streams once, and reuse them.",
     "traceback": (
         "Keep the message (`str(error)`), not the exception: its traceback holds every variable "
@@ -21,9 +30,15 @@ _BY_TRAIT = {
 }
 
 
+def holder_name(track: Track) -> str | None:
+    return track.path or next((_NATIVE[t][1] for t in _NATIVE if t in track.traits), None)
+
+
 def leak_cause(track: Track, counts_up: bool) -> str:
     if not track.path:
-        return "unknown_holder"
+        return next((_NATIVE[t][0] for t in _NATIVE if t in track.traits), "unknown_holder")
+    if "graph" in track.traits and track.path.endswith(".grad"):
+        return "create_graph"
     if track.fill is not None:
         return "bound_too_large"
     for trait in (
@@ -31,6 +46,7 @@ def leak_cause(track: Track, counts_up: bool) -> str:
         "graph",
         "metric",
         "lru_cache",
+        "models",
         "view",
         "weights",
         "hook",
@@ -46,8 +62,8 @@ def leak_cause(track: Track, counts_up: bool) -> str:
 def leak_fix(track: Track, counts_up: bool, device: str) -> str:
     if not track.path:
         return (
-            "The holder could not be reached from Python: it may be an extension or another "
-            "thread. Start from the allocating line."
+            "The holder could not be reached from Python: it may be an extension or torch's own "
+            "C++. Start from the allocating line."
         )
     if track.fill is not None:
         return "The container is bounded, but will not fit when full: lower its bound."
@@ -56,8 +72,12 @@ def leak_fix(track: Track, counts_up: bool, device: str) -> str:
             "The notebook keeps each cell's result: end the cell with `;` and free the old ones "
             "with `%reset -f out`."
         )
+    if "graph" in track.traits and "hook" in track.traits:
+        return "Register the hook once and `remove()` it when done, and `.detach()` what it keeps."
     if "graph" in track.traits and "traceback" not in track.traits:
         return graph_fix(track)
+    if {"models", "lru_cache"} <= {*track.traits}:
+        return "Take the cache off this function: it keeps its arguments, and so whole models."
     for trait, fix in _BY_TRAIT.items():
         if trait in track.traits:
             return fix

@@ -10,14 +10,21 @@ from memprof.analysis.detectors import leak_advice
 from memprof.analysis.detectors.capacity import ends_too_late, headroom, runs_out
 from memprof.analysis.detectors.cycle_garbage import has_garbage
 from memprof.analysis.detectors.growth import Growth, growth_of
-from memprof.analysis.detectors.tracks import Track, tracks_of
+from memprof.analysis.detectors.tracks import Track, sibling_tracks, tracks_of
+from memprof.analysis.detectors.unattributed import (
+    blind_spell,
+    growth_across_calls,
+    lower_edge,
+    unsearched_growth,
+)
 from memprof.analysis.finding import Finding, Severity
-from memprof.common.units import KIB, format_size
+from memprof.common.units import KIB, MIB, format_size
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import PHASES, TRAINING_PHASES, Site
+from memprof.recording.schema import GENERATE, PHASES, TRAINING_PHASES, Site
 
 NOTEWORTHY_RATE = KIB
 OPTIMIZER_PHASES = ("optimizer_init", "optimizer_step")
+_KEYS_AND_VALUES = re.compile(r"(?i)past|kv|keys|values|\b[kv]_?cache|cache_?[kv]")
 _OWNER = re.compile(r"(.+)\.[^.]+|(.+)\[\"[^\"]+\"\]")
 
 
@@ -29,20 +36,48 @@ def find_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
         steps_left = None if room is None else int(room / total_rate)
         for group in groups:
             yield leak_finding(group, recording, series, steps_left)
+    if not any(growth.per_step >= NOTEWORTHY_RATE for group in groups for growth in group):
+        yield from unsearched_growth(recording, series)
+        yield from growth_across_calls(recording, series)
+
+
+def doubts_about_leaks(recording: Recording, series: DeviceSeries) -> Iterator[str]:
+    """Why a run in which no leak was found may have one all the same."""
+    if (spell := blind_spell(recording, series)) is not None:
+        floor = series.floor[spell[0] - 1 :]
+        known = floor[floor >= 0]
+        if len(known) > 1 and lower_edge(known)[-1] - known[0] >= NOTEWORTHY_RATE * len(floor):
+            yield f"memory rose, and {spell[1]}"
+    if has_garbage(recording, series):
+        return
+    for track in tracks_of(recording, series):
+        growth = growth_of(track, series, least_rises=2)
+        name = f"`{track.path}`" if track.path else "memory with no known holder"
+        if growth is None or growth.per_step < NOTEWORTHY_RATE or track.fill:
+            continue
+        if _is_one_generations_cache(growth, series):
+            yield f"{name} grew as a key-value cache does, and only one generation ran"
+        is_young = growth.counts_up and len(growth.rose) == 2 and growth.total >= MIB / 4
+        if is_young and not grows_in_eval(growth, series):
+            yield f"{name} grew twice, and it takes three rises to tell"
 
 
 def growing_groups(recording: Recording, series: DeviceSeries) -> list[list[Growth]]:
     """Holders without bound, those that grow together in one group, the largest first in each."""
     tracks = tracks_of(recording, series)
     growths = []
-    for track in tracks:
+    for track in [*tracks, *sibling_tracks(tracks)]:
         if not track.path and has_garbage(recording, series):
             continue
         growth = growth_of(track, series)
-        if growth is None:  # evaluations are few, so two are enough
+        if growth is None:  # evaluations and folds are few, so two are enough
             growth = growth_of(track, series, least_rises=2)
-            if growth is None or not growth.counts_up or not grows_in_eval(growth, series):
+            if growth is None or not growth.counts_up:
                 continue
+            if not ("models" in track.traits or grows_in_eval(growth, series)):
+                continue
+        if _is_one_generations_cache(growth, series):
+            continue
         # A graph's few bytes are a host leak, and a few bytes now and then may be chance.
         is_doubtful = "graph" in track.traits or growth.period is None
         if is_doubtful and growth.per_step < NOTEWORTHY_RATE:
@@ -66,11 +101,25 @@ def grouped(growths: list[Growth]) -> list[list[Growth]]:
 def grows_in_eval(growth: Growth, series: DeviceSeries) -> bool:
     """Whether it grew between just those scans that have an evaluation between them."""
     track = growth.track
-    if "eval" not in series.phases or "weights" in track.traits or growth.period == 1:
+    if "eval" not in series.phases or {"weights", "models"} & {*track.traits} or growth.period == 1:
         return False
     evaluations = np.diff(np.searchsorted(np.unique(series.phases["eval"].rows), growth.rows))
     in_step = ((evaluations > 0) == (np.diff(growth.amounts) > 0)).all()
     return bool(in_step) and track.phase in (None, "eval")
+
+
+def _is_one_generations_cache(growth: Growth, series: DeviceSeries) -> bool:
+    """In a decoding loop each token is a step. Its cache leaks only if it outlasts a new prompt."""
+    track = growth.track
+    if "kv_cache" not in track.traits or (
+        growth.counts_up and not _KEYS_AND_VALUES.search(track.path)
+    ):
+        return False
+    rows = slice(int(growth.rows[1]), int(growth.rows[-1]) + 1)
+    has_new_prompt = np.diff(series.batch_elements[rows]).min(initial=0) < 0
+    floor = series.floor[rows]
+    was_dropped = (np.maximum.accumulate(floor) - floor).max() > growth.total / 2
+    return bool(was_dropped or not has_new_prompt)
 
 
 def _fits_when_full(growth: Growth, recording: Recording, series: DeviceSeries) -> bool:
@@ -83,7 +132,7 @@ def _fits_when_full(growth: Growth, recording: Recording, series: DeviceSeries) 
 
 def _named(growth: Growth, tracks: list[Track], series: DeviceSeries) -> Growth:
     """Blames a growing autograd graph for memory that no scan reached: nodes can hide tensors."""
-    if not growth.track.path:
+    if leak_advice.holder_name(growth.track) is None:
         graphs = [t for t in tracks if t.path and growth_of(t, series, of_nodes=True)]
         if len(graphs) == 1:
             growth.track.path, growth.track.scope = graphs[0].path, graphs[0].scope
@@ -94,6 +143,8 @@ def _named(growth: Growth, tracks: list[Track], series: DeviceSeries) -> Growth:
 def _together(one: Growth, other: Growth) -> bool:
     if one.track.scope != other.track.scope or not one.track.path or not other.track.path:
         return False
+    if "models" in one.track.traits and "models" in other.track.traits:
+        return True  # a model, its gradients and its optimizer, wherever each is kept
     if one.rose[-3:] != other.rose[-3:] or one.period != other.period:
         return one.track.path == other.track.path
     return _owner(one.track.path) == _owner(other.track.path)
@@ -147,7 +198,7 @@ def leak_finding(
         period=main.period,
         steps_left=steps_left,
         sites=_merged_sites(group),
-        holder=track.path or None,
+        holder=leak_advice.holder_name(track),
         _holder_note=leak_advice.holder_note([g.track for g in group], series)
         if track.path
         else None,
@@ -176,7 +227,7 @@ def _phase(group: list[Growth], series: DeviceSeries) -> str | None:
 
     phase = growth.track.phase
     # Forward, backward and the update free each other's tensors, so ignore their net growth.
-    unsure = PHASES if phase else (*TRAINING_PHASES, "other")
+    unsure = (*PHASES, GENERATE) if phase else (*TRAINING_PHASES, GENERATE, "other")
     candidates = [name for name in series.phases if name not in unsure]
     if phase in OPTIMIZER_PHASES:  # a line cannot tell these two apart
         candidates += [name for name in OPTIMIZER_PHASES if name in series.phases]

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 from collections.abc import Callable, Iterable
 
+from memprof.analysis.detectors.library_fixes import with_library_fix
 from memprof.analysis.finding import Finding
 from memprof.analysis.kinds import KINDS
 from memprof.recording.model import DeviceSeries, Recording
@@ -15,7 +16,9 @@ def findings_of(recording: Recording) -> list[Finding]:
     detectors = [_load(kind.detector) for kind in KINDS.values() if kind.detector]
     return [
         dataclasses.replace(
-            finding, ranks=[recording.rank], device=finding.device or series.device.name
+            with_library_fix(finding, recording),
+            ranks=[recording.rank],
+            device=finding.device or series.device.name,
         )
         for series in recording.devices
         for detect in detectors

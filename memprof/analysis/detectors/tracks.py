@@ -1,9 +1,15 @@
 """Each holder's history over a run's heap scans."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import Holder, ScanEvent, Site
+from memprof.recording.schema import Holder, HostScan, ScanEvent, Site
+
+LEAST_SIBLINGS = 4
+_STEP = re.compile(r'\["[^"]*"\]|\.\w+')
 
 
 @dataclass
@@ -37,16 +43,71 @@ class Track:
 
 
 def tracks_of(recording: Recording, series: DeviceSeries) -> list[Track]:
+    return tracks_from(recording.all(ScanEvent, series.device.index), len(series))
+
+
+def tracks_from(scans: Sequence[ScanEvent | HostScan], steps: int) -> list[Track]:
     tracks: dict[tuple[str, str], Track] = {}
     previous_row = None
-    for scan in recording.all(ScanEvent, series.device.index):
-        row = scan.row - 1
-        if not 0 <= row < len(series):
+    for scan in scans:
+        row, known = scan.row - 1, len(tracks)
+        if not 0 <= row < steps:
             continue
         for holder in scan.holders:
             track = tracks.setdefault((holder.scope, holder.path), Track(holder.path, holder.scope))
             if previous_row is not None and holder.was and len(holder.was) == 3:
                 track._add(previous_row, *holder.was)
             track._take(row, holder)
+        if isinstance(scan, ScanEvent) and scan.is_wider and ("", "") in tracks:
+            _hand_over(tracks["", ""], [t for t in list(tracks.values())[known:] if t.path])
         previous_row = row
     return list(tracks.values())
+
+
+def _hand_over(unreached: Track, newcomers: list[Track]) -> None:
+    """A wider search has found who held the memory that was out of reach: the history is theirs."""
+    if len(unreached.rows) < 3:
+        return
+    grown = unreached.bytes[-2] - unreached.bytes[0]
+    heirs = [track for track in newcomers if 0.05 * grown < track.bytes[-1]]
+    found = sum(track.bytes[-1] for track in heirs)
+    if grown <= 0 or min(found, unreached.bytes[-2] - unreached.bytes[-1]) < grown / 2:
+        return
+    # What is still out of reach is taken to have been so all along.
+    sizes = [max(size - unreached.bytes[-1], 0) for size in unreached.bytes]
+    counts = [max(count - unreached.tensors[-1], 0) for count in unreached.tensors]
+    for track in heirs:
+        track.bytes = [
+            size * track.bytes[-1] // max(sizes[-2], found) for size in sizes[:-1]
+        ] + track.bytes[-1:]
+        all_tensors = max(counts[-2], sum(heir.tensors[-1] for heir in heirs), 1)
+        track.tensors = [n * track.tensors[-1] // all_tensors for n in counts[:-1]] + track.tensors[
+            -1:
+        ]
+        track.rows = [*unreached.rows[:-1], track.rows[-1]]
+        track.nodes = [0] * (len(track.rows) - 1) + track.nodes[-1:]
+        track.sites, track.phase = track.sites or unreached.sites, track.phase or unreached.phase
+    for column in (unreached.rows, unreached.bytes, unreached.tensors, unreached.nodes):
+        del column[:-1]
+
+
+def sibling_tracks(tracks: list[Track]) -> Iterator[Track]:
+    """One track for holders that each appeared once, such as `runs["small"]` and `runs["wide"]`."""
+    families: dict[tuple[str, str], list[Track]] = defaultdict(list)
+    for track in tracks:
+        if len(track.rows) > 1 and track.bytes[0] == 0 < min(track.bytes[1:]) == max(track.bytes):
+            for step in _STEP.finditer(track.path):
+                families[track.scope, track.path[: step.start()]].append(track)
+    taken: set[int] = set()
+    for (scope, owner), family in sorted(families.items(), key=lambda item: -len(item[0][1])):
+        members = [track for track in family if id(track) not in taken]
+        if len({track.rows[1] for track in members}) < LEAST_SIBLINGS:
+            continue
+        taken.update(map(id, members))
+        newest = max(members, key=lambda track: (track.rows[1], track.bytes[-1]))
+        whole = Track(f"{owner}[*]", scope, traits=newest.traits, phase=newest.phase)
+        whole.sites = next((track.sites for track in [newest, *members] if track.sites), [])
+        for row in sorted({row for track in members for row in track.rows}):
+            there = [track for track in members if track.rows[1] <= row]
+            whole._add(row, sum(t.bytes[-1] for t in there), sum(t.tensors[-1] for t in there), 0)
+        yield whole

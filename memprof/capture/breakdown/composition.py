@@ -4,9 +4,10 @@ from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import END, PEAK, Interval, Meter
 from memprof.capture.core.model_state import ModelState, count_state
 from memprof.capture.core.models import Models
-from memprof.recording.schema import Composition
+from memprof.recording.schema import GENERATE, Composition
 
 NEW_PEAK = 1.005
+_PASSES = ("forward", "backward", GENERATE)
 
 
 def compose(
@@ -72,7 +73,7 @@ class PeakBreakdown:
                 continue
             phase, name = max(peaks, key=peaks.__getitem__), source.name
             gradients = resting = None
-            if phase in ("forward", "backward") and self._before_pass is not None:
+            if phase in _PASSES and self._before_pass is not None:
                 state, resting = self._before_pass, self._resting.get(device, 0)
                 if phase == "backward":
                     gradients = self._at_most_local(gradients_in_backward.get(name), name)
@@ -101,7 +102,7 @@ class PeakBreakdown:
         """In the middle of a phase. `start` is the level at which an evaluation began."""
         name = self._meter.sources[device].name
         resting = start
-        if phase in ("forward", "backward") and device in self._resting:
+        if phase in _PASSES and device in self._resting:
             resting = self._resting[device]
             if phase == "backward":  # gradients that came since the pass began are not at rest
                 before = self._before_pass.gradients[name] if self._before_pass else 0

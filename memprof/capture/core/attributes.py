@@ -7,7 +7,7 @@ import types
 import weakref
 from typing import Any
 
-_mro_of = type.__dict__["__mro__"].__get__
+mro_of = type.__dict__["__mro__"].__get__
 class_vars = type.__dict__["__dict__"].__get__
 class_name = type.__dict__["__name__"].__get__
 _BUILT_IN_GETTERS = (types.GetSetDescriptorType, types.MemberDescriptorType)
@@ -20,7 +20,7 @@ _layouts: dict[int, tuple[Any, int | None, tuple[int, ...]]] = {}
 def _layout(kind: type) -> tuple[Any, int | None, tuple[int, ...]]:
     key = id(kind)
     if key not in _layouts:
-        namespaces = list(enumerate(map(class_vars, _mro_of(kind))))
+        namespaces = list(enumerate(map(class_vars, mro_of(kind))))
         with_dict = (at for at, v in namespaces if type(v.get("__dict__")) in _BUILT_IN_GETTERS)
         with_slots = tuple(at for at, v in namespaces if v.get("__slots__"))
         watcher = weakref.ref(kind, lambda _: _layouts.pop(key, None))
@@ -54,7 +54,7 @@ def instance_dict(value: Any) -> dict[Any, Any]:
     position = _layout(kind)[1]
     if position is None:
         return {}
-    found = class_vars(_mro_of(kind)[position])["__dict__"].__get__(value)
+    found = class_vars(mro_of(kind)[position])["__dict__"].__get__(value)
     return found if issubclass(type(found), dict) else {}
 
 
@@ -62,7 +62,7 @@ def attributes_of(value: Any) -> list[tuple[str, Any]]:
     found = [item for item in list(dict.items(instance_dict(value))) if type(item[0]) is str]
     kind = type(value)
     for position in _layout(kind)[2]:
-        for name, descriptor in class_vars(_mro_of(kind)[position]).items():
+        for name, descriptor in class_vars(mro_of(kind)[position]).items():
             if type(descriptor) is types.MemberDescriptorType:
                 try:
                     found.append((name, descriptor.__get__(value)))

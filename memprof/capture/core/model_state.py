@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ class ModelState:
     roles: dict[tensors.StorageKey, str] = field(default_factory=dict)  # of the storages
     weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
     may_leak: set[tensors.StorageKey] = field(default_factory=set)  # among the storages
+    replaced: set[tensors.StorageKey] = field(default_factory=set)  # of earlier folds or trials
     # The ids of weights that another thread trains. It may be freeing their gradients just now.
     foreign: set[int] = field(default_factory=set)
     # Only after a search: the parameters that get a gradient, and state that is yet to be created.
@@ -86,6 +87,38 @@ def count_state(models: Models, row: int, search: bool = False) -> ModelState:
             state.weight_width = None if largest is None else largest.element_size()
             state.optimizers = optimizers
     return state
+
+
+def count_needed_state(models: Models, row: int) -> ModelState:
+    """For a search for leaks: replaced models, and weights that nothing trains, need a holder."""
+    state, replaced = count_state(models, row), models.replaced()
+    gone = set(map(id, replaced))
+    with torch_private.no_torch_function():
+        modules = [module for module in models.modules(row) if id(module) not in gone]
+        optimizers = [found for found in models.optimizers(row) if id(found) not in gone]
+        if replaced:
+            state.replaced = _keys_of(_owned_by(replaced, state.foreign)) - _keys_of(
+                _owned_by(modules + optimizers, state.foreign)
+            )
+        trained = {id(p) for optimizer in optimizers for p in optimized_by(optimizer)}
+        added = (p for module in modules for p in models.added_weights(module))
+        state.may_leak |= state.replaced | _keys_of(p for p in added if id(p) not in trained)
+    return state
+
+
+def _owned_by(owners: list[Any], foreign: set[int]) -> Iterator[Any]:
+    for owner in owners:
+        is_model = issubclass(type(owner), torch.nn.Module)
+        for weight in parameters_of(owner) if is_model else optimized_by(owner):
+            yield weight
+            if id(weight) not in foreign and (grad := tensors.grad_of(weight)) is not None:
+                yield grad
+        for entry in () if is_model else list(instance_dict(owner).get("state", {}).values()):
+            yield from (tensor for _, tensor in tensors.tensors_in(entry, ""))
+
+
+def _keys_of(found: Iterable[Any]) -> set[tensors.StorageKey]:
+    return {tensors.key_of(storage) for tensor in found for storage in tensors.storages_of(tensor)}
 
 
 def local_parts(parameter: Any) -> list[Any]:

@@ -10,10 +10,12 @@ import torch
 
 from memprof.capture.core import deepspeed_zero, tensors
 from memprof.capture.core.attributes import instance_dict
+from memprof.capture.core.stacks import current_stack
 from memprof.common.phase_rules import ModelHistory
 from memprof.sources import torch_private
 
 IDLE_STEPS = 16  # after this long unused, a model is just more tensors that someone holds
+RELATIVES_SEARCHED = 64
 
 
 @dataclass(eq=False)
@@ -23,7 +25,16 @@ class TrackedObject(ModelHistory):
     ref: "weakref.ref[Any]"
     last_row: int = 0
     has_weights: bool = False
+    was_called: bool = False
     thread: threading.Thread | None = None  # where an optimizer last stepped
+    origin: int = 0  # a hash of the stack at which it was first used
+    replaced_at: int | None = None  # its `last_row` when another was first used at that stack
+    first_weights: frozenset[int] = frozenset()  # their ids
+
+    @property
+    def is_replaced(self) -> bool:
+        """The members of an ensemble share an origin too, but each is used again."""
+        return self.replaced_at == self.last_row
 
 
 def parameters_of(module: Any) -> Iterator[Any]:
@@ -38,6 +49,8 @@ class Models:
         self._modules: dict[int, TrackedObject] = {}
         self._optimizers: dict[int, TrackedObject] = {}
         self._zero: dict[int, TrackedObject] = {}
+        self._latest: dict[int, TrackedObject] = {}  # by origin
+        self.replacements = 0
 
     def find(self, module: Any) -> TrackedObject | None:
         return self._modules.get(id(module))
@@ -45,13 +58,34 @@ class Models:
     def add(self, module: Any) -> TrackedObject:
         known = _register(self._modules, module)
         _read_weights(known, module)
+        if known.has_weights:
+            known.first_weights = frozenset(map(id, parameters_of(module)))
+            self._note_origin(known)
+            self._inherit_history(known)
         return known
+
+    def _note_origin(self, known: TrackedObject) -> None:
+        """Folds, trials and sweeps use one model after another at the same line."""
+        known.origin = hash(current_stack())
+        if (earlier := self._latest.get(known.origin)) is not None:
+            earlier.replaced_at = earlier.last_row
+            self.replacements += 1
+        self._latest[known.origin] = known
+
+    def _inherit_history(self, known: TrackedObject) -> None:
+        """A model that was trained inside a wrapper is a trained model."""
+        for other in list(self._modules.values())[-RELATIVES_SEARCHED:]:
+            is_alive = other is not known and other.ref() is not None
+            if is_alive and known.trainable and known.first_weights <= other.first_weights:
+                known.ran_in_train_mode |= other.ran_in_train_mode
+                known.backpropagated |= other.backpropagated
 
     def stepped(self, optimizer: Any, row: int) -> None:
         known = self._optimizers.get(id(optimizer))
         if known is None:
             self._retire_those_replaced_by(optimizer)
             known = _register(self._optimizers, optimizer)
+            self._note_origin(known)
         known.last_row, known.thread = row, threading.current_thread()
 
     def uses_zero(self, wrapper: Any, row: int) -> None:
@@ -84,6 +118,18 @@ class Models:
 
     def optimizers(self, row: int) -> list[Any]:
         return _in_use(self._optimizers, row)
+
+    def replaced(self) -> list[Any]:
+        """The models and optimizers that are still alive after another took their place."""
+        known = [*self._modules.values(), *self._optimizers.values()]
+        return [thing for k in known if k.is_replaced and (thing := k.ref()) is not None]
+
+    def added_weights(self, module: Any) -> list[Any]:
+        """Those that a model has gained since its first call, such as adapters."""
+        known, weights = self.find(module), list(parameters_of(module))
+        if known is None or not 0 < len(known.first_weights) < len(weights):
+            return []
+        return [weight for weight in weights if id(weight) not in known.first_weights]
 
     def zero_wrappers(self, row: int) -> list[Any]:
         return _in_use(self._zero, row)

@@ -3,12 +3,13 @@
 import gc
 import types
 from collections import Counter, deque
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 from memprof.capture.core import tensors
 from memprof.capture.core.attributes import referred_instances
 from memprof.capture.holders import roots
+from memprof.capture.holders.bulk import Many
 from memprof.capture.holders.references import edges_of, label_of
 from memprof.sources import torch_private
 
@@ -78,10 +79,16 @@ def _loop_from(start: Any, among: dict[int, Any]) -> str | None:
     seen: set[int] = set()
     while queue and len(seen) < MOST_OBJECTS:
         value, path = queue.popleft()
-        for text, child, _ in edges_of(value):
+        for text, child in _children_of(value):
             if child is start:
                 return path + text
             if id(child) in among and id(child) not in seen:
                 seen.add(id(child))
                 queue.append((child, path + text))
     return None
+
+
+def _children_of(value: Any) -> Iterator[tuple[str, Any]]:
+    for text, child, _ in edges_of(value):
+        for item in child.items() if type(child) is Many else (child,):
+            yield text, item

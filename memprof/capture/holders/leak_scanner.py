@@ -4,38 +4,40 @@ It only gathers evidence. Verdicts come from the recording, in `memprof.analysis
 """
 
 import functools
-import time
 from collections.abc import Iterable
 
 from memprof.capture.core.alerts import Alerts
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import PEAK, Meter
-from memprof.capture.core.model_state import count_state
+from memprof.capture.core.model_state import ModelState, count_needed_state
 from memprof.capture.core.models import Models
 from memprof.capture.core.stacks import current_stack, ranked_sites
+from memprof.capture.holders.buildup import BuildupWatch
 from memprof.capture.holders.cycles import find_cycle
+from memprof.capture.holders.deep_search import DeepSearch
 from memprof.capture.holders.heap_scan import HeapScan, collector_paused, scan_heap
+from memprof.capture.holders.native import NativeHolders
+from memprof.capture.holders.notes import SearchNotes
 from memprof.capture.holders.overhead import OverheadLog
 from memprof.capture.holders.phase_stacks import PhaseStacks
+from memprof.capture.holders.schedule import ScanSchedule
 from memprof.capture.holders.trend import WINDOW, Trend
 from memprof.capture.holders.watchlist import UNREACHED, Watchlist
+from memprof.capture.phases.machine import PhaseMachine
 from memprof.capture.phases.model_calls import ModelCalls
 from memprof.common.budget import Budget
 from memprof.common.units import KIB, MIB
-from memprof.recording.schema import Cycle, Holder, ScanEvent
+from memprof.recording.schema import Cycle, Holder, ScanEvent, Skipped
 from memprof.sources import torch_private
 from memprof.sources.source import Blocks
 
-FIRST_SCANS = (2, 8)  # steps: a baseline, and one for what no counter shows, such as graph nodes
 SECONDS_PER_TRACED_ALLOCATION = 5e-6
-LONGEST_WAIT_SECONDS = 120.0
-QUIET_STEPS = 256
 TRACED_EVALUATIONS = 2
 CHECKED_EVALUATIONS = 4
 MOST_DEEP_SEARCHES = 3
-MOST_FRESH_STARTS = 8
 MOST_EVAL_SCANS = 4
 HOST_GROWTH = 64 * MIB
+STEEP = 256 * KIB  # a step, and at least a hundredth of the floor
 
 
 class _WatchedDevice:
@@ -46,6 +48,7 @@ class _WatchedDevice:
         self.watchlist = watchlist
         self.floor_at_scan = self.floor_at_step = self.allocations = self.training_peak = 0
         self.floor_before_eval: int | None = None
+        self.steep_steps = 0  # in a row
         self.collections = 0  # that freed tensors
         self.has_cycle = False
 
@@ -54,7 +57,12 @@ class LeakScanner:
     """Decides when to scan the heap, and when to record allocation stacks."""
 
     def __init__(
-        self, event_log: EventLog, meter: Meter, models: Models, overhead: OverheadLog
+        self,
+        event_log: EventLog,
+        meter: Meter,
+        models: Models,
+        overhead: OverheadLog,
+        machine: PhaseMachine,
     ) -> None:
         self.is_tracing = False
         self.budget = Budget()
@@ -66,50 +74,75 @@ class LeakScanner:
         self._traced_since_scan = False  # without a pause
         self._phase_stacks = PhaseStacks()
         self._devices: dict[int, _WatchedDevice] = {}
-        self._library_modules: set[str] = set()
-        self._appointments = set(FIRST_SCANS)
-        self._has_traced = self._has_risen = self._has_moved = self._searched_libraries = False
-        self._scan_row = self._episode_row = self._suspicion_row = self._rss_at_scan = 0
-        self._scan_time, self._fresh_starts = time.monotonic(), 0
+        self.schedule = ScanSchedule()
+        self.last_calls: ModelCalls | None = None
+        self._machine = machine
+        self._notes = SearchNotes()
+        self._deep_search = DeepSearch(self._notes)
+        self._native = NativeHolders()
+        self._buildup = BuildupWatch(event_log, meter)
+        self._has_traced = self._has_skipped = False
+        self._rss_at_scan = 0
         self._evaluations = self._eval_scans = self._deep_searches = self._trace_until = 0
 
     def count_cpu_tensors(self) -> tuple[int, int]:
         """Bytes and number of the CPU storages within reach, where nothing counts them exactly."""
         with collector_paused():
-            reached = self._scan_heap(self._library_modules).reached
+            reached = scan_heap(self._state(), self._notes.library_modules).reached
         sizes = [size for (device, _), size in reached.items() if device == "cpu"]
         return sum(sizes), len(sizes)
 
     def phase_changed(self, phase: str) -> None:
         self._phase_stacks.add(current_stack(), phase)
 
-    def step_ended(self, peaks: dict[int, int], rss: int, freed: dict[int, int]) -> None:
-        row, is_urgent = self._event_log.rows, False
+    def step_ended(self, peaks: dict[int, int], rss: int, freed: dict[int, int]) -> bool:
+        """True if it searched the heap."""
+        row, schedule, is_urgent = self._event_log.rows, self.schedule, False
         for index, source in self._meter.watched.items():
             device, now = self._device(index), self._meter.at_step_end(index)
             if row > 1:
-                self._has_risen |= device.floor.add(now.requested, row)
-                self._has_risen |= device.blocks.add(now.blocks, row)
-            self._has_moved |= now.requested != device.floor_at_scan
+                schedule.has_risen |= device.floor.add(now.requested, row)
+                schedule.has_risen |= device.blocks.add(now.blocks, row)
+            if now.requested == device.floor_at_scan:
+                device.steep_steps = 0
+            else:
+                schedule.has_moved = True
+                self._note_rise(device, now.requested, row)
             is_urgent |= row > 2 and now.requested - device.floor_at_scan > (
                 (source.capacity or float("inf")) / 50
             )
             if index == self._meter.host_index:
+                device.floor_at_step = now.requested
                 continue
             peak = peaks.get(index, 0)
             self.alerts.step_ended(peak, device.training_peak, now.retries, rss)
             device.training_peak = max(device.training_peak, peak)
             self._follow_up(device, now.requested, freed[index], row)
             device.floor_at_step = now.requested
-        self._has_moved |= rss - self._rss_at_scan > HOST_GROWTH
-        if (is_urgent or self._is_due(row)) and self.budget.is_left and self._can_scan():
+        schedule.has_moved |= rss - self._rss_at_scan > HOST_GROWTH
+        has_suspects = any(device.watchlist.grown for device in self._devices.values())
+        is_due = is_urgent or schedule.is_due(row, has_suspects)
+        searches = (is_due or self._deep_search.is_pending) and self._may_search()
+        if searches:
             with self.budget.charged(), collector_paused():
-                self._scan(row)
+                self._search(row)
             self._rss_at_scan = rss
         self._trace(self._wants_tracing(row))
-        if self._scan_row == row:
+        if schedule.last_row == row:
             self._traced_since_scan = self.is_tracing
         self.alerts.review_if_due()
+        return searches
+
+    def call_repeats(self, phase: str) -> None:
+        """An evaluation or a generation begins, perhaps with no step since the last."""
+        if self._buildup.wants_scan(phase):
+            scan = None
+            if self.budget.is_left and self._can_scan():
+                with self.budget.charged(), collector_paused():
+                    scan = self._scan_heap()
+                self._trace_until = self._event_log.rows + 1
+                self._trace(True)
+            self._buildup.write(phase, scan, self._blocks)
 
     def evaluation_goes_on(self) -> None:
         is_early = self._evaluations < TRACED_EVALUATIONS
@@ -134,7 +167,7 @@ class LeakScanner:
                 self._eval_scans += 1
                 model_calls.kept_outputs_at_scan = kept_bytes
                 with self.budget.charged(), collector_paused():
-                    scan, watchlist = self._scan_heap(set()), self._device(index).watchlist
+                    scan, watchlist = self._scan_heap(), self._device(index).watchlist
                     holder = watchlist.biggest_newcomer(scan, self._blocks(index))
                 if holder is not None and 2 * holder.bytes > kept_bytes:
                     model_calls.holders[index] = holder
@@ -152,44 +185,60 @@ class LeakScanner:
         """Schedules scans after an evaluation left memory behind, or the collector freed some."""
         if device.floor_before_eval is not None:
             if floor > device.floor_before_eval:
-                self._appointments |= {row + 1, row + 1 + WINDOW}
+                self.schedule.add(row + 1, row + 1 + WINDOW)
             device.floor_before_eval = None
         if freed > KIB and row > 2 and not device.has_cycle:
             device.collections += 1
             if device.collections in (2, 8):
-                self._appointments |= {row + 1, row + 3}
+                self.schedule.add(row + 1, row + 3)
                 self._trace_until = row + 3
 
-    def _is_due(self, row: int) -> bool:
-        """While memory keeps rising, scans come at ever longer intervals, to bound their cost."""
-        if row >= min(self._appointments, default=row + 1):
+    def _note_rise(self, device: _WatchedDevice, floor: int, row: int) -> None:
+        if row > 1 and floor - device.floor_at_step > max(STEEP, floor / 100):
+            device.steep_steps += 1
+            self.schedule.rises_steeply(row, device.steep_steps)
+        else:
+            device.steep_steps = 0
+
+    def _may_search(self) -> bool:
+        """A scan that cannot be made is recorded, so that the report does not say all is well."""
+        if self.budget.is_left and self._can_scan():
+            self._has_skipped = False
             return True
-        if self._has_risen or any(device.watchlist.grown for device in self._devices.values()):
-            if row - self._suspicion_row > QUIET_STEPS:
-                self._episode_row = row
-            self._suspicion_row = row
-            waited = row - self._scan_row
-            return waited >= max(WINDOW, (row - self._episode_row) // 5) or (
-                waited >= WINDOW and time.monotonic() - self._scan_time > LONGEST_WAIT_SECONDS
-            )
-        return self._has_moved and row > FIRST_SCANS[-1] and row >= 1.5 * self._scan_row
+        is_profiled = torch_private.profiler_sees_python()
+        if not self._has_skipped and (is_profiled or not self.budget.is_left):
+            self._has_skipped = True
+            self._event_log.event(Skipped("profiler" if is_profiled else "budget"))
+        return False
 
     def _can_scan(self) -> bool:
         if torch_private.profiler_sees_python():
             return False  # a scan would flood the user's trace
         return any(self._meter.latest[index].requested >= 0 for index in self._meter.sources)
 
+    def _search(self, row: int) -> None:
+        """A deep search takes the place of a scan, which keeps each pause short."""
+        if not self._deep_search.is_pending:
+            self._scan(row)
+        elif self._deep_search.go_on(self._state()):
+            self.schedule.add(row + 1)
+
     def _scan(self, row: int) -> None:
-        scan = self._scan_heap(self._library_modules)
+        scan = self._scan_heap()
+        self._name_key_value_caches(scan)
+        is_wider = self._deep_search.take_news()
         for index, source in self._meter.watched.items():
             device, now = self._device(index), self._meter.at_step_end(index)
             self._overhead.add_workspaces(scan, index)
             blocks = functools.cache(functools.partial(self._traced, index))
             holders = device.watchlist.update(scan, now, row, blocks, self._traced_since_scan)
-            self._event_log.event(ScanEvent(index, holders, scan.complete))
+            if UNREACHED in device.watchlist.grown:
+                unreached = next(holder for holder in holders if not holder.path)
+                unreached.traits = self._native.suspects(self._machine.gradients_have_graphs)
+            self._event_log.event(ScanEvent(index, holders, scan.complete, is_wider))
             device.floor_at_scan = now.requested
-            if device.watchlist.has_new_suspect and self._fresh_starts < MOST_FRESH_STARTS:
-                self._episode_row, self._fresh_starts = row, self._fresh_starts + 1
+            if device.watchlist.has_new_suspect:
+                self.schedule.start_afresh(row)
             for key in device.watchlist.grown:
                 self.alerts.holder_grew(key.path, len(device.watchlist.watched[key].grew_at))
             if self._has_lost_track(device):
@@ -199,12 +248,18 @@ class LeakScanner:
                     sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, scan, traced))
                     self._event_log.event(Cycle(index, Holder(path, "", 0, 0, sites=sites)))
                     device.has_cycle = True
-                elif not self._searched_libraries and not device.collections:
-                    self._searched_libraries = True
-                    self._library_modules = self._scan_heap(None).library_modules
-        self._appointments = {later for later in self._appointments if later > row}
-        self._has_risen = self._has_moved = False
-        self._scan_row, self._scan_time = row, time.monotonic()
+                elif device.collections < 2:
+                    self._deep_search.begin(not self._machine.has_backward_elsewhere)
+        self.schedule.scanned(row)
+        if not scan.complete and self._notes.has_progressed:
+            self.schedule.add(row + 1)
+
+    def _name_key_value_caches(self, scan: HeapScan) -> None:
+        decodes = self.last_calls is not None and self.last_calls.feeds_one_token
+        for holders in scan.holders.values() if decodes else ():
+            for held in holders.values():
+                if "sequences" in held.traits:
+                    held.traits.add("kv_cache")
 
     def _has_lost_track(self, device: _WatchedDevice) -> bool:
         """Whether memory that no scan reaches keeps growing."""
@@ -241,8 +296,11 @@ class LeakScanner:
     def _traced(self, index: int, sample: Iterable[int] = ()) -> Blocks | None:
         return self._meter.traced_blocks(index, sample) if self._has_traced else None
 
-    def _scan_heap(self, library_modules: set[str] | None) -> HeapScan:
-        return scan_heap(count_state(self._models, self._event_log.rows), library_modules)
+    def _scan_heap(self) -> HeapScan:
+        return scan_heap(self._state(), self._notes.library_modules, notes=self._notes)
+
+    def _state(self) -> ModelState:
+        return count_needed_state(self._models, self._event_log.rows)
 
     def _device(self, index: int) -> _WatchedDevice:
         if index not in self._devices:

@@ -2,7 +2,9 @@
 
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import Meter
-from memprof.capture.holders.heap_scan import HeapScan, Held, Key
+from memprof.capture.holders.heap_scan import HeapScan
+from memprof.capture.holders.held import Held
+from memprof.capture.holders.paths import Key
 from memprof.recording.schema import Overhead
 from memprof.sources.cuda import CudaSource
 

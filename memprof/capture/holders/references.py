@@ -17,25 +17,22 @@ import numpy as np
 import torch
 
 from memprof.capture.core.attributes import attributes_of, class_name, class_vars, instance_dict
-from memprof.capture.core.tensors import is_atom, is_tensor
+from memprof.capture.core.tensors import is_atom
+from memprof.capture.holders.bounds import fill_of
+from memprof.capture.holders.bulk import LARGE, Many
+from memprof.capture.holders.paths import EACH, Mark
 from memprof.sources import torch_private
 
-# What a reference says of all that it leads to: a trait, or how full a bounded container is.
-Mark = str | float | None
-Edge = tuple[str, Any, Mark]
+Edge = tuple[str, Any, Mark]  # a large container has one, which leads to a `Many`
 
-EACH = "[*]"
 _NAMED_KEYS = 32
 _NAMED_POSITIONS = 3
-_LARGE = 256
+_NAMED_MODULES = 4
 _FIELD = re.compile(r"[A-Za-z_][A-Za-z_ -]{0,39}")  # with digits or dots, a key is data
-_BOUND = re.compile(
-    r"_?(capacity|limit|maxlen|max_?(size|items|entries|samples|history)"
-    r"|(buffer|memory|queue|bank|cache|window|pool|history)_?(size|capacity|limit))"
-)
 _OPTIMIZED = 0x1  # inspect.CO_OPTIMIZED
 _traceback_of = vars(BaseException)["__traceback__"].__get__
 _LruCache = type(functools.lru_cache(len))
+_KEYED_MODULES = (torch.nn.ModuleDict, torch.nn.ParameterDict)
 _EMPTIABLE = (dict, set, OrderedDict)
 _CONTAINERS = (list, tuple, deque, set, frozenset)
 
@@ -88,10 +85,15 @@ def edges_of(value: Any) -> Iterable[Edge]:
         return [(".tb_frame", value.tb_frame, None), ("", value.tb_next, None)]
     if kind is types.GeneratorType and value.gi_frame is not None and not value.gi_running:
         return [(".gi_frame", value.gi_frame, None)]
+    if kind is types.CoroutineType and value.cr_frame is not None and not value.cr_running:
+        return [(".cr_frame", value.cr_frame, None), ("", value.cr_await, None)]
     if kind is _LruCache:
         info = value.cache_info()
         mark = info.currsize / info.maxsize if info.maxsize else "lru_cache"
-        return [(".<cache>", item, mark) for item in gc.get_referents(value)]
+        kept = gc.get_referents(value)
+        if len(kept) > LARGE:
+            return [(".<cache>", Many(kept, list), mark)]
+        return [(".<cache>", item, mark) for item in kept]
     if torch_private.is_saved_tensor(kind):
         return [("", item, None) for item in torch_private.contents_of_saved(value)]
     if issubclass(kind, np.ndarray):
@@ -101,7 +103,7 @@ def edges_of(value: Any) -> Iterable[Edge]:
 
 def _object_edges(value: Any, kind: type) -> list[Edge]:
     attributes = attributes_of(value)
-    edges = _attribute_edges(attributes)
+    edges = _attribute_edges(kind, attributes)
     if issubclass(kind, dict):
         return [*_dict_edges(value), *edges]
     for base in _CONTAINERS:
@@ -115,21 +117,15 @@ def _object_edges(value: Any, kind: type) -> list[Edge]:
     return edges
 
 
-def _attribute_edges(attributes: list[tuple[str, Any]], mark: Mark = None) -> list[Edge]:
-    bound = max((v for n, v in attributes if type(v) is int and _BOUND.fullmatch(n)), default=0)
+def _attribute_edges(
+    owner: type, attributes: list[tuple[str, Any]], mark: Mark = None
+) -> list[Edge]:
+    numbers = {name: item for name, item in attributes if type(item) is int}
     return [
-        (f".{name}", item, (bound and _fill(item, bound)) or mark)
+        (f".{name}", item, (numbers and fill_of(owner, name, item, numbers)) or mark)
         for name, item in attributes
         if not is_atom(item)
     ]
-
-
-def _fill(container: Any, bound: int) -> float | None:
-    """A container beside an attribute such as `capacity` is taken to stop growing there."""
-    for base in (dict, list, deque):
-        if issubclass(type(container), base) and (size := base.__len__(container)) <= bound:
-            return size / bound
-    return None
 
 
 def _module_edges(module: Any) -> list[Edge]:
@@ -143,13 +139,16 @@ def _module_edges(module: Any) -> list[Edge]:
         elif is_atom(item) or (type(item) in _EMPTIABLE and not item):
             continue
         elif name in torch_private.MODULE_TABLES and issubclass(type(item), dict):
-            for key, child in list(dict.items(item)):
-                edges.append((f"[{key}]" if key.isdigit() else f".{key}", child, None))
+            children = list(dict.items(item))
+            are_many = len(children) > _NAMED_MODULES and issubclass(type(module), _KEYED_MODULES)
+            for key, child in children:
+                text = EACH if are_many else f"[{key}]" if key.isdigit() else f".{key}"
+                edges.append((text, child, None))
         elif name.endswith("_hooks"):
             edges.append((f".{name}", item, "hook"))
         else:
             plain.append((name, item))
-    return edges + _attribute_edges(plain, "metric" if is_metric else None)
+    return edges + _attribute_edges(type(module), plain, "metric" if is_metric else None)
 
 
 def _function_edges(function: types.FunctionType) -> list[Edge]:
@@ -166,13 +165,13 @@ def _function_edges(function: types.FunctionType) -> list[Edge]:
         edges += [(f".<default {name}>", item, "default") for name, item in defaults]
     for name, item in (function.__kwdefaults__ or {}).items():
         edges.append((f".<default {name}>", item, "default"))
-    return edges + _attribute_edges(list(function.__dict__.items()))
+    return edges + _attribute_edges(type(function), list(function.__dict__.items()))
 
 
 def _dict_edges(mapping: Any) -> list[Edge]:
+    if dict.__len__(mapping) > LARGE:
+        return [(EACH, Many(mapping, dict), "keyed")]
     items = list(dict.items(mapping))
-    if len(items) > _LARGE and not _may_hold_tensors(items):
-        return []
     is_record = len(items) <= _NAMED_KEYS
     edges: list[Edge] = []
     for key, item in items:
@@ -185,35 +184,27 @@ def _dict_edges(mapping: Any) -> list[Edge]:
 
 
 def _item_edges(container: Any, base: Any) -> list[Edge]:
-    items = container if type(container) in (list, tuple) else list(base.__iter__(container))
-    if len(items) > _LARGE and not _may_hold_tensors(items):
-        return []
-    if base is tuple and len(items) <= _NAMED_POSITIONS:
+    size, mark = base.__len__(container), fill_of_sequence(container, base)
+    if size > LARGE:
+        return [(EACH, Many(container, base), mark)]
+    items = list(base.__iter__(container))
+    if base is tuple and size <= _NAMED_POSITIONS:
         return [(f"[{at}]", item, None) for at, item in enumerate(items) if not is_atom(item)]
-    mark: Mark = None
+    return [(EACH, item, mark) for item in items if not is_atom(item)]
+
+
+def fill_of_sequence(container: Any, base: Any) -> float | None:
+    """How full a deque with `maxlen` is, or a list that was made at its full length."""
+    size = base.__len__(container)
     if base is deque and (bound := deque.maxlen.__get__(container)):  # type: ignore[attr-defined]
-        mark = len(items) / bound
-    elif base is list and len(items) > 8 and items[-1] is None and items[-2] is None:
-        mark = sum(item is not None for item in items) / len(items)  # made at its full length
-    return [(EACH, item, mark) for item in list(items) if not is_atom(item)]
-
-
-def _may_hold_tensors(items: Any) -> bool:
-    """Probe a large container, so that a dataset of plain Python values costs nothing."""
-    stride = len(items) // 8
-    return any(_leads_on(item, 4) for item in (*items[::stride], *items[-2:]))
-
-
-def _leads_on(value: Any, depth: int) -> bool:
-    if is_atom(value):
-        return False
-    kind = type(value)
-    if kind is np.ndarray:
-        return is_tensor(value.base)
-    if not depth or not (kind is dict or kind is list or kind is tuple):
-        return True
-    parts = list(value.values())[:16] if kind is dict else (*value[:8], *value[-1:])
-    return any(_leads_on(part, depth - 1) for part in parts)
+        return size / bound
+    if base is list and size > 8:
+        # A log in which most entries are None also ends so, but it has gaps before that.
+        probes = list.__getitem__(container, slice(None, None, size // 512 + 1))
+        used = [item is not None for item in probes]
+        if not any(used[-2:]) and not any(used[used.index(False) :]):
+            return max(sum(used), 0.5) / len(used)
+    return None
 
 
 def label_of(value: Any) -> str:

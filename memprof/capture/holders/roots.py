@@ -3,8 +3,10 @@
 import os
 import re
 import sys
+import threading
+import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from memprof.capture.core.attributes import instance_dict
@@ -30,6 +32,37 @@ def running_frames() -> list[types.FrameType]:
     return frames[::-1]
 
 
+def waiting_frames() -> list[types.FrameType]:
+    """Those of other threads, and of asyncio's suspended tasks."""
+    frames: list[types.FrameType] = []
+    by_thread = sys._current_frames()
+    del by_thread[threading.get_ident()]  # or this frame would keep itself, and its callers, alive
+    for innermost in by_thread.values():
+        stack = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
+        frames += stack if _can_be_read(stack) else ()
+    return frames + list(_suspended_frames())
+
+
+def _can_be_read(stack: list[types.FrameType]) -> bool:
+    """Backward frees a graph under our feet, and a tracer writes `f_locals` back to its frame."""
+    if threading.getprofile() is not None:
+        return False
+    return not any(f.f_trace or f.f_code.co_name in ("backward", "grad") for f in stack)
+
+
+def _suspended_frames() -> Iterator[types.FrameType]:
+    asyncio = sys.modules.get("asyncio")
+    try:
+        tasks = asyncio.all_tasks() if asyncio else set()
+    except RuntimeError:  # no loop runs on this thread
+        return
+    for task in tasks:
+        waiting = task.get_coro()
+        while type(waiting) is types.CoroutineType and waiting.cr_frame and not waiting.cr_running:
+            yield waiting.cr_frame
+            waiting = waiting.cr_await
+
+
 def users_roots(frames: list[types.FrameType]) -> Iterator[Root]:
     users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
     namespaces = {id(frame.f_globals): frame.f_globals for frame in users}
@@ -50,13 +83,24 @@ def framework_roots(frames: list[types.FrameType]) -> Iterator[Root]:
             yield from _variables(frame)
 
 
-def library_roots(names: set[str] | None) -> Iterator[Root]:
-    """The globals of the named modules, or of every module."""
+def library_roots(names: Collection[str]) -> Iterator[Root]:
+    """The globals of the named modules."""
+    for name, namespace in _libraries() if names else ():
+        if name in names:
+            yield from _globals(namespace, qualified=True)
+
+
+def library_names() -> list[str]:
+    return sorted({name for name, _ in _libraries()})
+
+
+def _libraries() -> Iterator[tuple[str, dict[str, Any]]]:
     for namespace in module_namespaces():
         name, file = namespace.get("__name__"), namespace.get("__file__")
-        is_wanted = type(name) is str and (names is None or name in names)
-        if is_wanted and type(file) is str and not is_own(file) and f"{os.sep}IPython" not in file:
-            yield from _globals(namespace, qualified=True)
+        if type(name) is not str or type(file) is not str:
+            continue
+        if not is_own(file) and f"{os.sep}IPython" not in file:
+            yield name, namespace
 
 
 def module_namespaces() -> list[dict[str, Any]]:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from memprof.capture.core.stacks import ranked_sites
-from memprof.capture.holders.heap_scan import HeapScan, Held, Key
+from memprof.capture.holders.heap_scan import HeapScan
+from memprof.capture.holders.held import Held
+from memprof.capture.holders.paths import Key
 from memprof.capture.holders.phase_stacks import PhaseStacks
 from memprof.recording.schema import Holder, Site
 from memprof.sources.source import Blocks, Reading, Stack
 
-MOST_WATCHED = 24
+MOST_WATCHED = 48
 SAMPLED_BLOCKS = 64  # of each holder, where there are too many to list them all
 UNREACHED = Key("", "")  # allocated, but not found by the scan
 
@@ -76,7 +78,7 @@ class Watchlist:
                 watched.sites = ranked_sites(mine) or watched.sites
                 watched.phase = self._phase_of(mine) or watched.phase
                 holder.sites, holder.phase = watched.sites, watched.phase
-                holder.traits, holder.fill = sorted(held[key].traits), held[key].fill
+                holder.traits, holder.fill = _stored_traits(held[key]), held[key].fill
             holders.append(holder)
         return holders
 
@@ -88,7 +90,7 @@ class Watchlist:
             return None
         key = max(growth, key=growth.__getitem__)
         sites = ranked_sites(self.blocks_of(key, scan, blocks))
-        traits = sorted(held[key].traits)
+        traits = _stored_traits(held[key])
         return Holder(
             key.path, key.scope, growth[key], held[key].tensors, traits=traits, sites=sites
         )
@@ -150,6 +152,10 @@ class Watchlist:
         for stack, size in by_stack.most_common(16):
             phases[self._phase_stacks.phase_of(stack)] += size
         return phases.most_common(1)[0][0] if phases else None
+
+
+def _stored_traits(held: Held) -> list[str]:
+    return sorted(held.traits - {"sequences"})
 
 
 def _spread(addresses: list[int]) -> list[int]:

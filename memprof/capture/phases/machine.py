@@ -1,70 +1,34 @@
 """Decides the current phase and where steps end, from what hooks and callbacks report."""
 
 import threading
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from memprof.capture.core import tensors
-from memprof.capture.core.meter import PEAK, Interval, Meter, extend
+from memprof.capture.core.meter import PEAK, Interval, Meter
 from memprof.capture.core.models import Models, TrackedObject, parameters_of
-from memprof.capture.phases.model_calls import Inputs, ModelCalls, decodes_next_token
-from memprof.capture.phases.unmarked_steps import UnmarkedSteps
-from memprof.common.phase_rules import Mode, continues, phase_of_update
-from memprof.recording.schema import BETWEEN_STEPS
-
-Totals = dict[str, Interval]
+from memprof.capture.phases.accounts import Listener, PhaseAccounts, Totals
+from memprof.capture.phases.model_calls import ModelCalls, decodes_next_token
+from memprof.recording.schema import GENERATE
 
 
-class Listener(Protocol):
-    """What the phase machine reports to. The recorder is the only one."""
-
-    @property
-    def rows(self) -> int: ...
-    def phase_changed(self, phase: str) -> None: ...
-    def step_began(self) -> None: ...
-    def pass_began(self, calls: ModelCalls, inputs: Inputs, elements: int) -> None: ...
-    def model_calls_ended(self, calls: ModelCalls, phase: str) -> None: ...
-    def between_steps(self, totals: Totals) -> None: ...
-    def step_ended(self, totals: Totals, number: int | None) -> None: ...
-    def passes_were_not_steps(self) -> None: ...
-
-
-class PhaseMachine:
-    """Reads the counters at each change of phase, and adds the interval to that phase."""
+class PhaseMachine(PhaseAccounts):
+    """Turns model calls, backward, updates and what frameworks say into phases and steps."""
 
     def __init__(self, meter: Meter, models: Models, listener: Listener) -> None:
-        self.phase = "setup"
+        super().__init__(meter, models, listener)
         self.step_owners: set[int] = set()  # the ids of those who say when a step ends
         self.updates = 0  # by any optimizer
-        self._meter = meter
-        self._models = models
-        self._listener = listener
-        self._totals: Totals = {}
-        self._named: list[str] = []
-        self._model_calls: ModelCalls | None = None
-        self._optimizer: Interval | None = None
-        self._optimizer_is_new = False
-        self._in_backward = self._in_framework_step = self._step_has_begun = False
-        self._past_setup = self._updated = False
+        self.is_finishing = False
+        self.gradients_have_graphs = False  # from `backward(create_graph=True)`
         self._stepped_in_backward = self._counted_passes = False
-        self._unmarked = UnmarkedSteps(models)
         self._replayed: set[int] = set()  # the graphs that ran in this step
-        self._thread = threading.get_ident()  # the one that last called a model
-        self._saving = False
-        self._calls_before_save: ModelCalls | None = None
+        self._generating: dict[int, bool] = {}  # by thread: whether the prompt has been read
 
     @property
-    def model_calls(self) -> ModelCalls | None:
-        return self._model_calls
-
-    @property
-    def _training_seen(self) -> bool:
-        return self._updated or self._unmarked.backward_seen or self._unmarked.training_is_coming
-
-    @property
-    def _name(self) -> str | None:
-        return self._named[-1] if self._named else "save" if self._saving else None
+    def has_backward_elsewhere(self) -> bool:
+        return bool(self._unmarked.backward_threads - {threading.get_ident()})
 
     # Model calls
 
@@ -80,26 +44,31 @@ class PhaseMachine:
         inputs = tensors.inputs_of(args, kwargs)
         self._meter.adopt_inputs(inputs)
 
-        decodes = decodes_next_token(inputs, kwargs)
+        if self._generating and (thread := threading.get_ident()) in self._generating:
+            generates, decodes = True, self._generating[thread]
+            self._generating[thread] = True
+        else:
+            generates = decodes = decodes_next_token(inputs, kwargs)
         if not decodes and self._ends_unmarked_step(learns, model):
             self._end_step(None)
         calls = self._model_calls
-        if calls is None or not (calls.entry or continues(calls.mode, mode, model)):
+        if calls is None or not (calls.entry or calls.goes_on(mode, model, generates)):
             self._add_to_phase()
             self._close_model_calls()
             calls = self._open_model_calls(mode)
         elif calls.mode != "train":
             self._add_to_phase()
-        # `generate()` calls the model once per token. Do not count those calls as batches, or
-        # the KV cache as kept outputs.
-        is_batch = not (calls.entry and decodes)
+        if generates and calls.label != GENERATE:
+            calls = self._generation_goes_on(calls, decodes)
+        # In an evaluation, a token is no batch and the KV cache is no kept output.
+        is_batch = not decodes or calls.label == GENERATE or self.phase != "eval"
         calls.by_model[model] = calls.by_model.get(model, 0) + is_batch
         calls.gradients_on |= learns
         if not training:
             calls.in_eval_mode.add(model)
         elements = tensors.elements_in(inputs)
         calls.elements += elements
-        if calls.mode != "train" and is_batch:
+        if calls.mode != "train" and is_batch and calls.label != GENERATE:
             calls.note_possible_eval_batch(model, inputs, elements, self._meter.latest)
         self._announce()
         self._listener.pass_began(calls, inputs, elements)
@@ -113,6 +82,35 @@ class PhaseMachine:
                 if values[PEAK] >= 0:
                     rise = values[PEAK] - before.get(device, 0)
                     calls.batch_peak[device] = max(calls.batch_peak.get(device, 0), rise)
+
+    def generation_begins(self) -> bool:
+        """True if `generation_ends` must follow."""
+        if threading.get_ident() in self._generating:
+            return False
+        self._generating[threading.get_ident()] = False
+        if self._updated and not self._named and self.phase != "eval":
+            self._listener.call_repeats(GENERATE)
+        return True
+
+    def generation_ends(self) -> None:
+        self._generating.pop(threading.get_ident(), None)
+        calls = self._model_calls
+        if calls is not None and calls.label == GENERATE and not self._generating:
+            self._add_to_phase()
+            self._close_model_calls()
+            self._announce()
+
+    def _generation_goes_on(self, calls: ModelCalls, decodes: bool) -> ModelCalls:
+        """A hand-written loop shows itself at its second call. The first read the prompt."""
+        if calls.entry or self._name or calls.mode == "train":
+            return calls
+        if calls.batches > decodes:
+            if self.phase == "eval":
+                return calls
+            self._close_model_calls()
+            calls = self._open_model_calls(calls.mode)
+        calls.label = GENERATE
+        return calls
 
     def split(self) -> Interval:
         """Ends the current interval, for a caller that wants finer peaks than phases give."""
@@ -209,6 +207,8 @@ class PhaseMachine:
         self._add_to_phase()
         if name == "eval" or (self._model_calls is not None and not self._model_calls.entry):
             self._close_model_calls()
+        if name == "eval" and name not in self._named:
+            self._listener.call_repeats(name)
         self._named.append(name)
         if name == "eval":
             self._model_calls = ModelCalls("no_gradients", dict(self._meter.latest), "eval", entry)
@@ -231,23 +231,6 @@ class PhaseMachine:
                 )
         self._announce()
 
-    def save_begins(self) -> bool:
-        """True if `save_ends` must follow. Model calls stay open: an evaluation may go on."""
-        is_busy = self._name is not None or self._in_backward or self._optimizer is not None
-        if is_busy or threading.get_ident() != self._thread:
-            return False
-        self._add_to_phase()
-        self._saving, self._calls_before_save = True, self._model_calls
-        self._announce()
-        return True
-
-    def save_ends(self) -> None:
-        self._add_to_phase()
-        if self._model_calls is not self._calls_before_save:
-            self._close_model_calls()
-        self._saving, self._calls_before_save = False, None
-        self._announce()
-
     def step_begins(self, by_framework: bool) -> None:
         self._add_to_phase()
         if self._model_calls is not None and not self._model_calls.entry:
@@ -265,73 +248,16 @@ class PhaseMachine:
         has_begun = self._step_has_begun or bool(self._replayed)
         is_step = has_begun and not (failed or self._updated or self.step_owners)
         if is_step and not self._named:
+            self.is_finishing = True
             self._end_step(None)
+            self.is_finishing = False
         self._add_to_phase()
         self._close_model_calls()
         self._close_optimizer(self._optimizer_is_new)
         totals, self._totals = self._totals, {}
         return totals
 
-    # Adding intervals to phases
-
-    def _add_to_phase(self, ends_step: bool = False) -> Interval:
-        interval = self._meter.read_and_reset_peak(ends_step)
-        named = self._name
-        if named is not None and named != "eval":
-            self._add(named, interval)
-        elif self._model_calls is not None:
-            extend(self._model_calls.interval, interval)
-        elif self._optimizer is not None and not self._in_backward:
-            extend(self._optimizer, interval)
-        else:
-            self._add(self._unnamed_phase(), interval)
-        return interval
-
-    def _add(self, phase: str, interval: Interval) -> None:
-        if phase in BETWEEN_STEPS:  # written at once, since no step may follow
-            self._listener.between_steps({phase: interval})
-        elif phase in self._totals:
-            extend(self._totals[phase], interval)
-        else:
-            self._totals[phase] = interval
-
-    def _unnamed_phase(self) -> str:
-        if self._model_calls is not None:
-            return self._model_calls.phase(self._training_seen)
-        if self._in_backward:
-            return "backward"
-        if self._optimizer is not None:
-            return phase_of_update(self._optimizer_is_new)
-        return "other" if self._past_setup else "setup"
-
-    def _announce(self) -> None:
-        phase = self._name or self._unnamed_phase()
-        if phase != self.phase:
-            self.phase = phase
-            self._listener.phase_changed(phase)
-
-    def _open_model_calls(self, mode: Mode) -> ModelCalls:
-        label = "forward" if self._in_framework_step or self._name else None
-        self._thread = threading.get_ident()
-        self._model_calls = ModelCalls(mode, dict(self._meter.latest), label)
-        self._past_setup = True
-        if not self._step_has_begun:
-            self._step_has_begun = True
-            self._listener.step_began()
-        return self._model_calls
-
-    def _close_model_calls(self, phase: str | None = None) -> None:
-        calls, self._model_calls = self._model_calls, None
-        if calls is not None:
-            phase = phase or calls.phase(self._training_seen)
-            if calls.interval:
-                self._add(phase, calls.interval)
-            self._listener.model_calls_ended(calls, phase)
-
-    def _close_optimizer(self, created_state: bool) -> None:
-        interval, self._optimizer = self._optimizer, None
-        if interval:
-            self._add(phase_of_update(created_state), interval)
+    # Ends of steps
 
     def _after_update(self) -> None:
         if not self.step_owners:
@@ -352,7 +278,10 @@ class PhaseMachine:
         self._listener.step_ended(totals, number)
 
     def _meet(self, module: Any) -> TrackedObject:
+        replacements = self._models.replacements
         model = self._models.add(module)
+        if self._models.replacements > replacements:
+            self._listener.model_replaced(module)
         if model.has_weights:
             weights = [*parameters_of(module), *torch.nn.Module.buffers(module)]
             self._meter.model_runs_on({tensors.device_name(weight) for weight in weights})
@@ -364,7 +293,6 @@ class PhaseMachine:
     def _ends_unmarked_step(self, learns: bool, model: TrackedObject | None) -> bool:
         if self._updated or self.step_owners or "eval" in self._named:
             return False
-        first = None if self._model_calls is None else next(iter(self._model_calls.by_model), None)
-        is_over = self._unmarked.is_over(learns, model_repeats=model is not None and first is model)
+        is_over = self._unmarked.is_over(learns, model)
         self._counted_passes |= is_over
         return is_over

@@ -7,13 +7,14 @@ from memprof.capture.core import tensors
 from memprof.capture.core.meter import Interval
 from memprof.capture.core.models import TrackedObject
 from memprof.capture.core.stacks import current_stack
-from memprof.common.phase_rules import Mode, phase_of_calls
-from memprof.recording.schema import Holder, Shapes
+from memprof.common.phase_rules import Mode, continues, phase_of_calls
+from memprof.recording.schema import GENERATE, Holder, Shapes
 from memprof.sources.source import Reading, Stack
 
 Inputs = list[tuple[str, Any]]  # tensors, by name
 
 _CACHES = frozenset(("past_key_values", "cache", "encoder_outputs"))
+_TOKENS = ("input_ids", "input")  # by keyword, or first by position
 
 
 @dataclass(slots=True)
@@ -43,6 +44,20 @@ class ModelCalls:
     def batches(self) -> int:
         return max(1, *self.by_model.values()) if self.by_model else 0
 
+    @property
+    def feeds_one_token(self) -> bool:
+        """Whether the first input was a single position of each sequence."""
+        shape = next(iter(self.shapes.values()), None)
+        return (
+            self.mode == "no_gradients"
+            and shape is not None
+            and shape[1:2] in ([], [1])
+            and len(shape) <= 3
+        )
+
+    def goes_on(self, mode: Mode, model: TrackedObject, generates: bool) -> bool:
+        return continues(self.mode, mode, model) and (generates or self.label != GENERATE)
+
     def note_possible_eval_batch(
         self, model: TrackedObject, inputs: Inputs, elements: int, levels: dict[int, Reading]
     ) -> None:
@@ -65,5 +80,5 @@ def decodes_next_token(inputs: Inputs, kwargs: dict[str, Any]) -> bool:
     """One `generate()` is one step, however many tokens it makes."""
     if _CACHES.isdisjoint(kwargs) or all(kwargs.get(name) is None for name in _CACHES):
         return False
-    shapes = tensors.shapes_of([item for item in inputs if item[0].endswith("input_ids")])
+    shapes = tensors.shapes_of([item for item in inputs if item[0].endswith(_TOKENS)])
     return any(shape[-1] == 1 for shape in shapes.values())

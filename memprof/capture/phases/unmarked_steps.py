@@ -3,6 +3,7 @@
 That is inference, an update written by hand, or an optimizer inside `torch.compile`.
 """
 
+import threading
 import weakref
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 
 from memprof.capture.core import tensors
 from memprof.capture.core.attributes import all_instances, instance_dict
-from memprof.capture.core.models import Models, parameters_of
+from memprof.capture.core.models import Models, TrackedObject, parameters_of
 from memprof.sources import torch_private
+
+MOST_CALLS = 256  # of other models, while waiting for the step's first to come round again
 
 
 class UnmarkedSteps:
@@ -19,7 +22,10 @@ class UnmarkedSteps:
 
     def __init__(self, models: Models) -> None:
         self.backward_seen = False
+        self.backward_threads: set[int] = set()
         self._models = models
+        self._first: TrackedObject | None = None  # the model that began this step
+        self._calls = 0
         self._backward_in_step = False
         self._weight: weakref.ref[Any] | None = None  # one that the last backward reached
         self._weight_version: int | None = None
@@ -31,6 +37,7 @@ class UnmarkedSteps:
 
     def backward_begins(self, roots: Any) -> None:
         self.backward_seen = self._backward_in_step = True
+        self.backward_threads.add(threading.get_ident())
         weight = self._weight and self._weight()
         if weight is None:
             weights = (node.variable for node in tensors.gradient_nodes(roots))
@@ -41,9 +48,9 @@ class UnmarkedSteps:
     def step_ended(self) -> None:
         self._backward_in_step = False
 
-    def is_over(self, learns: bool, model_repeats: bool) -> bool:
+    def is_over(self, learns: bool, model: TrackedObject | None) -> bool:
         """Asked as a pass begins. Until there is a backward, a step is one call of the model."""
-        if not (self._backward_in_step if self.backward_seen else model_repeats):
+        if not (self._backward_in_step if self.backward_seen else self._comes_round(model)):
             return False
         weight = self._weight and self._weight()
         if weight is not None and torch_private.version_of(weight) != self._weight_version:
@@ -56,6 +63,24 @@ class UnmarkedSteps:
                 for optimizer in self._optimizers(weight)
             )
         return not self._awaits_optimizer[learns]
+
+    def _comes_round(self, model: TrackedObject | None) -> bool:
+        """Whether the step's first model is called again, or another in its place."""
+        first, self._calls = self._first, self._calls + 1
+        if model is None:
+            return False
+        is_new = first is not None and first.origin == model.origin and not model.was_called
+        model.was_called = True
+        if (
+            first is None
+            or first is model
+            or is_new
+            or self._calls > MOST_CALLS
+            or first.ref() is None
+        ):
+            self._first, self._calls = model, 0
+            return first is not None
+        return False
 
     def _optimizers(self, weight: Any) -> list[Any]:
         """Those that exist for these models, whether or not they have stepped."""

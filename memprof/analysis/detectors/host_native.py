@@ -1,0 +1,63 @@
+"""Why RSS rises where no Python container explains it."""
+
+from memprof.recording.model import Recording
+from memprof.recording.schema import HostSample, HostScan
+
+BYTES_PER_BLOCK = 64  # of Python's small objects, roughly
+PREALLOCATED = "preallocated"
+FIXES = {
+    "profiler": "`torch.profiler` keeps every event until it stops.",
+    "native": (
+        "C or C++ code allocates it, and no Python object that memprof can size holds it. Look for "
+        "an extension's objects or handles that are never closed, or a cache that grows with each "
+        "new input shape. `memray run --native` can name the call."
+    ),
+    "allocator_retention": (
+        "Nothing leaks: the memory was freed, and glibc keeps it. `MALLOC_MMAP_THRESHOLD_=65536` "
+        "or `MALLOC_ARENA_MAX=2` in the environment makes it hand more back."
+    ),
+    "shared": (
+        "The growth is pinned or shared memory. Look for something that keeps pinned tensors, or "
+        "batches from DataLoader workers; keep a `.clone()` of the part that you need."
+    ),
+    "rss_growth": (
+        "Look for a list or cache that gains Python objects, arrays or CPU copies on every step. "
+        "`tracemalloc` or memray can name the line."
+    ),
+}
+
+
+def cause_of_growth(recording: Recording, first_row: int) -> str:
+    """A key of FIXES, or PREALLOCATED for an array whose pages are being written at last."""
+    if _is_shared(recording, first_row):
+        return "shared"
+    scans = [scan for scan in recording.all(HostScan) if scan.row >= first_row]
+    if len(scans) < 2 or (rise := scans[-1].rss - scans[0].rss) <= 0:
+        return "rss_growth"
+    first, last = scans[0], scans[-1]
+    if first.is_profiling and last.is_profiling:
+        return "profiler"
+
+    def share(name: str) -> float | None:
+        before, after = getattr(first, name), getattr(last, name)
+        return None if before is None or after is None else (after - before) / rise
+
+    used, kept, mapped = share("malloc_used"), share("malloc_free"), share("mapped")
+    in_python = (share("python_blocks") or 0) * BYTES_PER_BLOCK
+    if in_python > 0.25:
+        return "rss_growth"
+    if used is not None and used - (share("tensors") or 0) > 0.5:
+        return "native" if in_python < 0.02 else "rss_growth"
+    if kept is not None and kept > 0.5:
+        return "allocator_retention"
+    if mapped is not None and mapped < 0.25 and first.buffers + first.tensors >= rise:
+        return PREALLOCATED
+    return "native" if used is not None else "rss_growth"
+
+
+def _is_shared(recording: Recording, first_row: int) -> bool:
+    samples = [s for s in recording.all(HostSample) if s.row >= first_row and s.shared is not None]
+    if len(samples) < 2:
+        return False
+    first, last = samples[0], samples[-1]
+    return 2 * ((last.shared or 0) - (first.shared or 0)) > last.rss - first.rss > 0

@@ -1,0 +1,124 @@
+"""Python containers that keep gaining objects or NumPy arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.analysis.detectors.capacity import ends_too_late, host_steps_left, runs_out
+from memprof.analysis.detectors.growth import LEAST_RISES, SLOWED, trailing
+from memprof.analysis.detectors.host_tensors import WARNING_RATE, WARNING_TOTAL
+from memprof.analysis.detectors.tracks import Track, tracks_from
+from memprof.analysis.finding import Finding, Severity
+from memprof.common.units import KIB, MIB, count_of, format_size
+from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import HostScan
+
+LEAST_TOTAL = 16 * MIB
+
+
+@dataclass
+class ObjectGrowth:
+    track: Track
+    first_row: int
+    per_step: float
+    items_per_step: float
+
+
+def growing_containers(recording: Recording, series: DeviceSeries) -> list[ObjectGrowth]:
+    """Those that grew up to the end, largest first, whatever their size or bound."""
+    tracks = tracks_from(recording.all(HostScan), len(series))
+    growths = filter(None, (_growth(track, series) for track in tracks))
+    return sorted(growths, key=lambda growth: -growth.per_step)
+
+
+def find_object_leaks(
+    growths: list[ObjectGrowth], recording: Recording, series: DeviceSeries
+) -> Iterator[Finding]:
+    resident = [growth for growth in growths if _is_resident(growth, series)]
+    steps_left = host_steps_left(recording, sum(growth.per_step for growth in resident))
+    for growth in resident:
+        fill, size = growth.track.fill, growth.track.bytes[-1]
+        fits = fill and (steps_left is None or size / fill - size <= steps_left * growth.per_step)
+        if not fits:
+            yield object_finding(growth, growth.per_step, steps_left, recording, series)
+
+
+def object_finding(
+    growth: ObjectGrowth,
+    rate: float,
+    steps_left: int | None,
+    recording: Recording,
+    series: DeviceSeries,
+) -> Finding:
+    track, total = growth.track, round(rate * (len(series) - 1 - growth.first_row))
+    severity: Severity = "note"
+    if total >= WARNING_TOTAL or rate >= WARNING_RATE:
+        severity = "error" if ends_too_late(recording, series, steps_left) else "warning"
+    else:
+        steps_left = None
+    cause, fix = _advice(growth)
+    return Finding(
+        kind="host_leak",
+        severity=severity,
+        cause=cause,
+        summary=f"Host leak: Python objects or arrays pile up, by {format_size(rate)} a step."
+        + runs_out(series, steps_left, "Host RAM"),
+        fix=f"{fix} Saves {format_size(total)} so far.",
+        device="cpu",
+        step=series.step_at(growth.first_row),
+        bytes=total,
+        bytes_per_step=round(rate),
+        steps_left=steps_left,
+        sites=track.sites,
+        holder=track.path,
+        _holder_note=count_of(track.tensors[-1], "item") if track.tensors[-1] else None,
+        _rows=(growth.first_row, len(series) - 1),
+    )
+
+
+def _advice(growth: ObjectGrowth) -> tuple[str, str]:
+    track = growth.track
+    if track.fill:
+        return "bound_too_large", "It is bounded, but will not fit when full: lower its bound."
+    if "lru_cache" in track.traits:
+        return "cache", "Give `lru_cache` a `maxsize`, or take it off this function."
+    if not growth.items_per_step:
+        return "growing_buffer", "This buffer only gets longer: write it out and start a new one."
+    if "keyed" in track.traits and "[*]" not in track.path:
+        return "cache", "Remove each entry once it has been used, or evict the oldest keys."
+    return "container", "Keep only what you need of each item, write it to disk, or bound the list."
+
+
+def _growth(track: Track, series: DeviceSeries) -> ObjectGrowth | None:
+    sizes = np.array(trailing(track.bytes))
+    rows, items = np.array(track.rows[-len(sizes) :]), track.tensors[-len(sizes) :]
+    rose = np.diff(sizes) > 0
+    if rose.sum() < LEAST_RISES:
+        return None
+    start = int(np.argmax(rose))
+    rows, sizes, items, rose = rows[start:], sizes[start:], items[start:], rose[start:]
+    total, span = int(sizes[-1] - sizes[0]), int(rows[-1] - rows[0])
+    if total <= 2 * (max(track.bytes[: -len(sizes)], default=0) - sizes[0]):
+        return None  # emptied now and then
+    early, _, late = np.diff(np.interp(np.linspace(rows[0], rows[-1], 4), rows, sizes))
+    pause = len(series) - 1 - int(rows[1:][rose][-1])
+    is_steady = bool(rose[:-1].all() and len(rose) > 2 * LEAST_RISES)
+    has_stopped = pause > span / 2 + 2 or (is_steady and not rose[-1])
+    if has_stopped or late < SLOWED * early:
+        return None
+    return ObjectGrowth(track, int(rows[0]), total / span, (items[-1] - items[0]) / span)
+
+
+def _is_resident(growth: ObjectGrowth, series: DeviceSeries) -> bool:
+    """A size is an estimate, and a list may only refer to old objects. RSS must agree."""
+    last_scan, end = growth.track.rows[-1], len(series) - 1
+    if growth.per_step < KIB or growth.per_step * (end - growth.first_row) < LEAST_TOTAL:
+        return False
+    rss = series.rss
+    expected = growth.per_step * (last_scan - growth.first_row)
+    if rss[max(last_scan - 4, 0) : last_scan + 1].max() - rss[growth.first_row] < 0.4 * expected:
+        return False
+    # After the last scan it may have filled up.
+    since = growth.per_step * (end - last_scan)
+    return bool(since < LEAST_TOTAL / 4 or rss[last_scan:].max() - rss[last_scan] > 0.3 * since)

@@ -1,0 +1,52 @@
+"""Which objects a walk of the heap enters."""
+
+import enum
+import re
+import sys
+import types
+
+from memprof.capture.core import tensors
+from memprof.capture.core.attributes import class_vars, instance_dict
+from memprof.capture.core.stacks import is_users
+
+_OPAQUE = (
+    types.ModuleType,
+    types.CodeType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    property,
+    enum.Enum,
+    re.Pattern,
+    str,
+    int,
+    float,
+)
+SKIP, TENSOR, CLASS, FUNCTION, OBJECT = range(5)
+
+
+def kind_of(kind: type) -> int:
+    if issubclass(kind, tensors.Tensor):
+        return TENSOR
+    if issubclass(kind, type):
+        return CLASS
+    if kind is types.FunctionType:
+        return FUNCTION
+    module = class_vars(kind).get("__module__")
+    is_ours = type(module) is str and module.startswith("memprof.")
+    return SKIP if is_ours or kind is type(None) or issubclass(kind, _OPAQUE) else OBJECT
+
+
+def may_hold_state(function: types.FunctionType) -> bool:
+    """Most do not, and libraries have a hundred thousand of them."""
+    has_defaults = function.__defaults__ or function.__kwdefaults__
+    return bool(function.__closure__ or has_defaults or function.__dict__)
+
+
+def is_users_class(kind: type) -> bool:
+    module = class_vars(kind).get("__module__")
+    if type(module) is not str or module == "__main__":
+        return module is not None
+    file = instance_dict(sys.modules.get(module)).get("__file__")
+    return type(file) is str and is_users(file)

@@ -1,0 +1,1 @@
+"""Finds what fills host memory: Python objects, loader workers, or native code."""
