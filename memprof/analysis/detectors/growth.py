@@ -70,6 +70,12 @@ def growth_of(
         return None
 
     rhythm = _rhythm(rows, amounts, signal)
+    counted_from = 0
+    if rhythm.period is None and rises > LEAST_RISES + 1:
+        # The first rise may be the holder's discovery, with all that it had by then.
+        later = _rhythm(rows[1:], amounts[1:], signal)
+        if later.period is not None and later.period > 1:
+            rhythm, counted_from = later, 1
     if _has_stopped(rows, amounts, rhythm, None if of_nodes else signal, counts_up):
         return None
     if rhythm.period is None and _has_slowed(rows, amounts, rhythm.rises):
@@ -78,7 +84,7 @@ def growth_of(
         per_step = (sizes[-1] - sizes[1]) / (rows[-1] - rows[1])
     else:
         steps = rhythm.rises * rhythm.period if rhythm.period else rows[-1] - rows[0]
-        per_step = (sizes[-1] - sizes[0]) / steps
+        per_step = (sizes[-1] - sizes[counted_from]) / steps
     if per_step <= 0:
         return None
     return Growth(

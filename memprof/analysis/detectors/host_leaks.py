@@ -67,7 +67,7 @@ def doubts_about_host(recording: Recording, series: DeviceSeries) -> Iterator[st
     if series.rss.max() <= 0:
         yield "this process's memory could not be read"
     first_row = len(series) // 3
-    rises = np.diff(lower_edge(series.rss[first_row:]))
+    rises = np.diff(lower_edge(series.rss[first_row:-1]))
     size = int(rises.sum())
     goes_on = (rises > 0.05 * size).sum() >= 3 and rises[-2:].sum() > 0.15 * size
     if not goes_on or size - _waste_by_tensors(recording, first_row) < UNSETTLED:
@@ -178,7 +178,7 @@ def _rss_trend(recording: Recording, series: DeviceSeries) -> tuple[int, float] 
     The whole run is tried, after its warm-up, and then its last part, for a leak that starts late.
     """
     for first_row in (len(series) // 10 + 5, len(series) * 2 // 3):
-        rss = series.rss[first_row:]
+        rss = series.rss[first_row:-1]  # the last step may have ended after `main()` returned
         if len(rss) < LEAST_STEPS:
             break
         rises = np.diff(lower_edge(rss))

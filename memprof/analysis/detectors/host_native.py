@@ -31,7 +31,9 @@ def cause_of_growth(recording: Recording, first_row: int) -> str:
     """A key of FIXES, or PREALLOCATED for an array whose pages are being written at last."""
     if _is_shared(recording, first_row):
         return "shared"
-    scans = [scan for scan in recording.all(HostScan) if scan.row >= first_row]
+    scans = recording.all(HostScan)
+    earlier = sum(scan.row < first_row for scan in scans)
+    scans = scans[min(earlier, max(len(scans) - 3, 0)) :]
     if len(scans) < 2 or (rise := scans[-1].rss - scans[0].rss) <= 0:
         return "rss_growth"
     first, last = scans[0], scans[-1]

@@ -8,6 +8,7 @@ import numpy as np
 from memprof.analysis.detectors.capacity import ends_too_late, host_steps_left, runs_out
 from memprof.analysis.detectors.growth import LEAST_RISES, SLOWED, trailing
 from memprof.analysis.detectors.host_tensors import WARNING_RATE, WARNING_TOTAL
+from memprof.analysis.detectors.leak_advice import fix_by_path
 from memprof.analysis.detectors.tracks import Track, tracks_from
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import KIB, MIB, count_of, format_size
@@ -15,6 +16,7 @@ from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import HostScan
 
 LEAST_TOTAL = 16 * MIB
+STALE_RSS_MS = 300  # in a run of short steps, RSS is read ten times a second
 
 
 @dataclass
@@ -81,6 +83,10 @@ def _advice(growth: ObjectGrowth) -> tuple[str, str]:
     track = growth.track
     if track.fill:
         return "bound_too_large", "It is bounded, but will not fit when full: lower its bound."
+    if fix := fix_by_path(track.path):
+        return "container", fix
+    if "itertools_cycle" in track.traits:
+        return "itertools_cycle", "Start the iterator anew when it ends."
     if "lru_cache" in track.traits:
         return "cache", "Give `lru_cache` a `maxsize`, or take it off this function."
     if not growth.items_per_step:
@@ -121,4 +127,6 @@ def _is_resident(growth: ObjectGrowth, series: DeviceSeries) -> bool:
         return False
     # After the last scan it may have filled up.
     since = growth.per_step * (end - last_scan)
-    return bool(since < LEAST_TOTAL / 4 or rss[last_scan:].max() - rss[last_scan] > 0.3 * since)
+    is_too_soon = series.time_ms[end] - series.time_ms[last_scan] < STALE_RSS_MS
+    has_risen = rss[last_scan:].max() - rss[last_scan] > 0.3 * since
+    return bool(since < LEAST_TOTAL / 4 or is_too_soon or has_risen)

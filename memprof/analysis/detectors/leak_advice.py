@@ -9,6 +9,24 @@ _NATIVE = {
     "autocast": ("autocast_cache", "autocast's cache of cast tensors"),
     "create_graph": ("create_graph", "the cycles that backward(create_graph=True) makes"),
 }
+_BY_START_OF_PATH = {
+    "Out[": (
+        "The notebook keeps each cell's result: end the cell with `;` and free the old ones with "
+        "`%reset -f out`."
+    ),
+    "<unnamed": (
+        "A comprehension or `list()` gathers every result: loop over them instead, and keep only "
+        "what you need of each."
+    ),
+    "<callback": (
+        "A registered method keeps its object alive: call `atexit.unregister` with it when done, "
+        "or register a function that holds a `weakref`."
+    ),
+    "weakref.finalize.": (
+        "A finalizer's callback and arguments must not lead to its object: pass it only plain "
+        "values, or `detach()` it when done."
+    ),
+}
 _BY_TRAIT = {
     "models": (
         "Earlier models or their optimizers are still referred to: keep each one's scores or a "
@@ -43,6 +61,7 @@ def leak_cause(track: Track, counts_up: bool) -> str:
         return "bound_too_large"
     for trait in (
         "traceback",
+        "itertools_cycle",
         "graph",
         "metric",
         "lru_cache",
@@ -67,11 +86,8 @@ def leak_fix(track: Track, counts_up: bool, device: str) -> str:
         )
     if track.fill is not None:
         return "The container is bounded, but will not fit when full: lower its bound."
-    if track.path.startswith("Out["):
-        return (
-            "The notebook keeps each cell's result: end the cell with `;` and free the old ones "
-            "with `%reset -f out`."
-        )
+    if fix := fix_by_path(track.path):
+        return fix
     if "graph" in track.traits and "hook" in track.traits:
         return "Register the hook once and `remove()` it when done, and `.detach()` what it keeps."
     if "graph" in track.traits and "traceback" not in track.traits:
@@ -92,6 +108,10 @@ def leak_fix(track: Track, counts_up: bool, device: str) -> str:
     if _is_cache(track):
         return "Bound the dict, evicting old keys, or recompute the value instead of keeping it."
     return f"{keep}, or bound the list.{moves}"
+
+
+def fix_by_path(path: str) -> str | None:
+    return next((fix for start, fix in _BY_START_OF_PATH.items() if path.startswith(start)), None)
 
 
 def _is_cache(track: Track) -> bool:

@@ -141,8 +141,11 @@ def _named(growth: Growth, tracks: list[Track], series: DeviceSeries) -> Growth:
 
 
 def _together(one: Growth, other: Growth) -> bool:
-    if one.track.scope != other.track.scope or not one.track.path or not other.track.path:
+    if not one.track.path or not other.track.path:
         return False
+    if one.track.scope != other.track.scope:
+        has_same_line = bool(one.track.sites) and one.track.sites[:1] == other.track.sites[:1]
+        return has_same_line and one.rose[-3:] == other.rose[-3:]
     if "models" in one.track.traits and "models" in other.track.traits:
         return True  # a model, its gradients and its optimizer, wherever each is kept
     if one.rose[-3:] != other.rose[-3:] or one.period != other.period:

@@ -75,8 +75,8 @@ FIXES = (
         "Keep only `.sequences` of what `generate()` returns, or drop "
         "`return_dict_in_generate=True`: the output holds the key-value cache and the scores.",
         "huggingface/transformers/blob/main/src/transformers/generation/utils.py",
-        holder=r'\[\*\].*(\.|\[")past_key_values',
-        via=r"transformers/",
+        holder=r'\[\*\].*\["(past_key_values|cache|scores)"\]',
+        via=r"transformers/(generation|cache_utils)",
     ),
     LibraryFix(
         "Upgrade transformers: `hyperparameter_search` with Optuna has released each trial's "
@@ -167,6 +167,26 @@ FIXES = (
         "use: `backward(create_graph=True)` ties a tensor and its gradient in a cycle.",
         "pytorch/pytorch/blob/main/torch/csrc/autograd/engine.cpp",
         cause="create_graph",
+    ),
+    LibraryFix(
+        "Keep tensors with `ctx.save_for_backward`, not as attributes of `ctx`: an output refers "
+        "to its own node, so the two keep each other.",
+        "pytorch/pytorch/issues/25340",
+        holder=r"^\w+Backward\.\w+$",
+        kinds=("cycle_garbage",),
+    ),
+    LibraryFix(
+        "Give `LambdaLR` a function that does not refer to the object which owns the schedule: "
+        "bind the numbers that it needs as default arguments.",
+        "pytorch/pytorch/issues/47589",
+        holder=r"\.lr_lambdas",
+        kinds=("cycle_garbage",),
+    ),
+    LibraryFix(
+        "`itertools.cycle` keeps every item for its second round: use "
+        "`while True: yield from loader` instead.",
+        "pytorch/pytorch/issues/23900",
+        cause="itertools_cycle",
     ),
     # Others
     LibraryFix(

@@ -69,26 +69,26 @@ def _hand_over(unreached: Track, newcomers: list[Track]) -> None:
     if len(unreached.rows) < 3:
         return
     grown = unreached.bytes[-2] - unreached.bytes[0]
-    heirs = [track for track in newcomers if 0.05 * grown < track.bytes[-1]]
+    heirs = [track for track in newcomers if 0.05 * grown < track.bytes[-1] < 4 * grown]
     found = sum(track.bytes[-1] for track in heirs)
     if grown <= 0 or min(found, unreached.bytes[-2] - unreached.bytes[-1]) < grown / 2:
         return
-    # What is still out of reach is taken to have been so all along.
-    sizes = [max(size - unreached.bytes[-1], 0) for size in unreached.bytes]
-    counts = [max(count - unreached.tensors[-1], 0) for count in unreached.tensors]
+    others = [track for track in newcomers if all(track is not heir for heir in heirs)]
+    for column in ("bytes", "tensors"):
+        # What is still out of reach, or is too large to have just grown, was there all along.
+        history = getattr(unreached, column)
+        resting = history[-1] + sum(getattr(track, column)[-1] for track in others)
+        amounts = [max(amount - resting, 0) for amount in history[:-1]]
+        whole = max(amounts[-1], sum(getattr(track, column)[-1] for track in heirs), 1)
+        for track in heirs:
+            now = getattr(track, column)[-1]
+            setattr(track, column, [*(amount * now // whole for amount in amounts), now])
     for track in heirs:
-        track.bytes = [
-            size * track.bytes[-1] // max(sizes[-2], found) for size in sizes[:-1]
-        ] + track.bytes[-1:]
-        all_tensors = max(counts[-2], sum(heir.tensors[-1] for heir in heirs), 1)
-        track.tensors = [n * track.tensors[-1] // all_tensors for n in counts[:-1]] + track.tensors[
-            -1:
-        ]
         track.rows = [*unreached.rows[:-1], track.rows[-1]]
         track.nodes = [0] * (len(track.rows) - 1) + track.nodes[-1:]
         track.sites, track.phase = track.sites or unreached.sites, track.phase or unreached.phase
-    for column in (unreached.rows, unreached.bytes, unreached.tensors, unreached.nodes):
-        del column[:-1]
+    for values in (unreached.rows, unreached.bytes, unreached.tensors, unreached.nodes):
+        del values[:-1]
 
 
 def sibling_tracks(tracks: list[Track]) -> Iterator[Track]:

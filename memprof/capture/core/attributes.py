@@ -1,6 +1,5 @@
 """An object's attributes, read without running its properties, `__getattr__` or `__hash__`."""
 
-import functools
 import gc
 import itertools
 import types
@@ -45,8 +44,11 @@ def referred_instances(base: type) -> list[Any]:
 
 
 def _instances_among(everything: list[Any], base: type) -> list[Any]:
-    is_subclass = functools.partial(type.__subclasscheck__, base)
-    return list(itertools.compress(everything, map(is_subclass, map(type, everything))))
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    is_wanted = frozenset(map(id, kinds)).__contains__
+    return list(itertools.compress(everything, map(is_wanted, map(id, map(type, everything)))))
 
 
 def instance_dict(value: Any) -> dict[Any, Any]:

@@ -1,6 +1,7 @@
 """Finds the reference cycle that keeps unreachable tensors alive, without running the collector."""
 
 import gc
+import time
 import types
 from collections import Counter, deque
 from collections.abc import Container, Iterator
@@ -11,29 +12,38 @@ from memprof.capture.core.attributes import referred_instances
 from memprof.capture.holders import roots
 from memprof.capture.holders.bulk import Many
 from memprof.capture.holders.references import edges_of, label_of
+from memprof.common.budget import time_limit
 from memprof.sources import torch_private
 
+SECONDS_ALLOWED = 1.0
 MOST_LEVELS = 7
 WIDEST_LEVEL = 8
 MOST_OBJECTS = 2000
+_ALIVE = (type, types.ModuleType, types.CodeType)
 _PLUMBING = (dict, list, tuple, types.CellType, types.TracebackType, types.MethodType)
 
 
 def find_cycle(
-    device: str, reached: dict[tensors.StorageKey, int], recent: Container[int] = ()
+    device: str,
+    reached: dict[tensors.StorageKey, int],
+    recent: Container[int] = (),
+    is_garbage: bool = False,
 ) -> str | None:
     """The cycle as code, such as `View.partner.partner`, or None if there is none.
 
     Where some addresses are known to be `recent`, only they count: old garbage explains no growth.
+    If the collector has shown that there `is_garbage`, a loop may also lead away from the tensor.
     """
     with torch_private.no_torch_function():
+        deadline = time.thread_time() + time_limit(SECONDS_ALLOWED)
         samples = _unreached_samples(device, reached, recent)
-        while samples:
-            referrers = _referrers_of_last(samples)
+        while samples and time.thread_time() < deadline:
+            referrers = _referrers_of_last(samples, deadline)
             samples.pop()
-            loops = (_loop_from(value, referrers) for value in _best_names_first(referrers))
-            if loop := next(filter(None, loops), None):
-                return loop
+            for among in (referrers, None) if is_garbage else (referrers,):
+                loops = (_loop_from(value, among) for value in _best_names_first(referrers))
+                if loop := next(filter(None, loops), None):
+                    return loop
     return None
 
 
@@ -52,7 +62,7 @@ def _unreached_samples(
     return [examples[size] for size, _ in reversed(shares.most_common(3))]
 
 
-def _referrers_of_last(samples: list[Any]) -> dict[int, Any]:
+def _referrers_of_last(samples: list[Any], deadline: float) -> dict[int, Any]:
     """What refers to the last sample, level by level; nothing if a module does, as it is alive."""
     alive = set(map(id, roots.module_namespaces()))
     level = samples[-1:]
@@ -64,25 +74,30 @@ def _referrers_of_last(samples: list[Any]) -> dict[int, Any]:
             return {}
         found.update((id(referrer), referrer) for referrer in level)
         del level[WIDEST_LEVEL:]
-        if not level:
+        if not level or time.thread_time() > deadline:
             break
     return found
 
 
 def _best_names_first(found: dict[int, Any]) -> list[Any]:
     values = list(found.values())[:64]
-    return sorted(values, key=lambda v: (type(v) in _PLUMBING, type(v) is types.FrameType))
+    return sorted(
+        values,
+        key=lambda v: (type(v) in _PLUMBING, type(v) is types.FrameType, tensors.is_tensor(v)),
+    )
 
 
-def _loop_from(start: Any, among: dict[int, Any]) -> str | None:
+def _loop_from(start: Any, among: dict[int, Any] | None) -> str | None:
     queue = deque([(start, label_of(start))])
-    seen: set[int] = set()
-    while queue and len(seen) < MOST_OBJECTS:
+    seen = set(map(id, roots.module_namespaces())) if among is None else set()
+    limit = len(seen) + MOST_OBJECTS
+    while queue and len(seen) < limit:
         value, path = queue.popleft()
         for text, child in _children_of(value):
             if child is start:
                 return path + text
-            if id(child) in among and id(child) not in seen:
+            leads_on = not issubclass(type(child), _ALIVE) if among is None else id(child) in among
+            if leads_on and id(child) not in seen:
                 seen.add(id(child))
                 queue.append((child, path + text))
     return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from memprof.capture.core import tensors
 from memprof.capture.core.model_state import ModelState
-from memprof.capture.holders import roots
+from memprof.capture.holders import roots, unnamed
 from memprof.capture.holders.held import Held, folded
 from memprof.capture.holders.notes import NoNotes, SearchNotes
 from memprof.capture.holders.paths import Key
@@ -41,7 +41,7 @@ def scan_heap(
     notes: SearchNotes | None = None,
     is_exhaustive: bool = False,
 ) -> HeapScan:
-    """Library modules are many, so only the named ones are searched.
+    """Library modules are many, so only the named ones are searched. So is `unnamed.SCOPE`.
 
     `on_tensor` gets each storage's first tensor, and its holder unless that is a graph. The
     `unused` variables are searched last, so they get only what nothing else holds. `finished`
@@ -50,6 +50,7 @@ def scan_heap(
     """
     notes = notes or NoNotes()
     notes.scan_begins()
+    nameless = unnamed.unnamed_roots() if unnamed.SCOPE in library_modules else []
     walk = Walk(state, notes, time_limit(SECONDS_ALLOWED), on_tensor)
     walk.is_exhaustive = is_exhaustive
     frames = [*roots.running_frames(), *finished]
@@ -65,6 +66,8 @@ def scan_heap(
             walk.follow([*roots.users_roots(waiting), *roots.framework_roots(waiting)])
             del waiting[:]
         walk.follow(roots.library_roots(library_modules), into_library_classes=True)
+        walk.follow_crowds()
+        walk.follow(nameless)
         walk.follow_crowds()
         walk.follow_graphs()
         only_in_unused = {}

@@ -34,7 +34,7 @@ from memprof.sources.source import Blocks
 SECONDS_PER_TRACED_ALLOCATION = 5e-6
 TRACED_EVALUATIONS = 2
 CHECKED_EVALUATIONS = 4
-MOST_DEEP_SEARCHES = 3
+MOST_DEEP_SEARCHES = 4
 MOST_EVAL_SCANS = 4
 HOST_GROWTH = 64 * MIB
 STEEP = 256 * KIB  # a step, and at least a hundredth of the floor
@@ -51,6 +51,7 @@ class _WatchedDevice:
         self.steep_steps = 0  # in a row
         self.collections = 0  # that freed tensors
         self.has_cycle = False
+        self.searched_at = (0, 0)  # the row and the collections, when it last looked further
 
 
 class LeakScanner:
@@ -124,8 +125,7 @@ class LeakScanner:
         is_due = is_urgent or schedule.is_due(row, has_suspects)
         searches = (is_due or self._deep_search.is_pending) and self._may_search()
         if searches:
-            with self.budget.charged(), collector_paused():
-                self._search(row)
+            self._search(row)
             self._rss_at_scan = rss
         self._trace(self._wants_tracing(row))
         if schedule.last_row == row:
@@ -218,16 +218,21 @@ class LeakScanner:
 
     def _search(self, row: int) -> None:
         """A deep search takes the place of a scan, which keeps each pause short."""
-        if not self._deep_search.is_pending:
-            self._scan(row)
-        elif self._deep_search.go_on(self._state()):
+        search = self._deep_search
+        if not search.is_pending:
+            with self.budget.charged(), collector_paused():
+                self._scan(row)
+            return
+        with search.budget.charged(), collector_paused():
+            search.go_on(self._state())
+        if not search.is_pending:
             self.schedule.add(row + 1)
 
     def _scan(self, row: int) -> None:
         scan = self._scan_heap()
         self._name_key_value_caches(scan)
         is_wider = self._deep_search.take_news()
-        for index, source in self._meter.watched.items():
+        for index in self._meter.watched:
             device, now = self._device(index), self._meter.at_step_end(index)
             self._overhead.add_workspaces(scan, index)
             blocks = functools.cache(functools.partial(self._traced, index))
@@ -241,15 +246,8 @@ class LeakScanner:
                 self.schedule.start_afresh(row)
             for key in device.watchlist.grown:
                 self.alerts.holder_grew(key.path, len(device.watchlist.watched[key].grew_at))
-            if self._has_lost_track(device):
-                self._deep_searches += 1
-                traced = blocks(device.watchlist.sample) or {}
-                if path := find_cycle(source.name, scan.reached, traced):
-                    sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, scan, traced))
-                    self._event_log.event(Cycle(index, Holder(path, "", 0, 0, sites=sites)))
-                    device.has_cycle = True
-                elif device.collections < 2:
-                    self._deep_search.begin(not self._machine.has_backward_elsewhere)
+            if self._has_lost_track(device, row):
+                self._look_further(index, row)
         self.schedule.scanned(row)
         if not scan.complete and self._notes.has_progressed:
             self.schedule.add(row + 1)
@@ -261,15 +259,41 @@ class LeakScanner:
                 if "sequences" in held.traits:
                     held.traits.add("kv_cache")
 
-    def _has_lost_track(self, device: _WatchedDevice) -> bool:
-        """Whether memory that no scan reaches keeps growing."""
+    def _look_further(self, index: int, row: int) -> None:
+        device = self._device(index)
+        self._deep_searches += 1
+        device.searched_at = (row, device.collections)
+
+        def explains(scan: HeapScan) -> bool:
+            self._overhead.add_workspaces(scan, index)
+            return device.watchlist.is_mostly_reached(scan, self._meter.at_step_end(index))
+
+        def finds_cycle(scan: HeapScan) -> bool:
+            traced = self._traced(index, device.watchlist.sample) or {}
+            name = self._meter.watched[index].name
+            if path := find_cycle(name, scan.reached, traced, device.collections > 0):
+                sites = ranked_sites(device.watchlist.blocks_of(UNREACHED, scan, traced))
+                self._event_log.event(Cycle(index, Holder(path, "", 0, 0, sites=sites)))
+                device.has_cycle = True
+            return device.has_cycle or device.collections >= 2
+
+        self._deep_search.begin(explains, finds_cycle, not self._machine.has_backward_elsewhere)
+
+    def _has_lost_track(self, device: _WatchedDevice, row: int) -> bool:
+        """Whether memory that no scan reaches keeps growing, and another search is due."""
         if device.has_cycle or self._deep_searches >= MOST_DEEP_SEARCHES:
+            return False
+        last_row, collections = device.searched_at
+        is_in_vain = device.collections == collections and not self._deep_search.has_succeeded
+        if is_in_vain and row < 3 * last_row:
             return False
         if UNREACHED not in device.watchlist.grown:
             return False
         return len(device.watchlist.watched[UNREACHED].grew_at) >= 2 or device.collections >= 2
 
     def _wants_tracing(self, row: int) -> bool:
+        if self._deep_search.is_pending and self.is_tracing:
+            return True  # a cycle is looked for among the blocks that have a stack
         wanting = [device for device in self._devices.values() if device.watchlist.wants_lines(row)]
         if not wanting and row >= self._trace_until:
             return False

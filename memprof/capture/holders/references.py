@@ -6,6 +6,7 @@ No property, `__getattr__`, `__iter__`, `__repr__` or `__hash__` of the user's i
 import dis
 import functools
 import gc
+import itertools
 import re
 import sys
 import types
@@ -113,7 +114,8 @@ def _object_edges(value: Any, kind: type) -> list[Edge]:
         edges.append((".__traceback__", _traceback_of(value), "traceback"))
     if issubclass(kind, (BaseException, functools.partial)) or not attributes:
         # Written in C: only the collector knows what it holds.
-        edges += [("", item, None) for item in gc.get_referents(value) if item is not kind]
+        mark = "itertools_cycle" if kind is itertools.cycle else None
+        edges += [("", item, mark) for item in gc.get_referents(value) if item is not kind]
     return edges
 
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 import types
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from memprof.common.own_files import is_own
 
 Root = tuple[str, str, Any]  # scope, name, value
 
+_LARGE_PACKAGE, _BATCH = 150, 400  # modules
 # IPython's other names for what is in `Out`, and its ways to the shell.
 _NOTEBOOK_ALIASES = re.compile(r"_+|_\d+|_i\w*|_[od]h|In|get_ipython|exit|quit")
 # Frames of tools that run the program. They hold none of its data.
@@ -90,8 +92,13 @@ def library_roots(names: Collection[str]) -> Iterator[Root]:
             yield from _globals(namespace, qualified=True)
 
 
-def library_names() -> list[str]:
-    return sorted({name for name, _ in _libraries()})
+def library_batches() -> list[list[str]]:
+    """Every module's name: first the small packages together, then the large ones in slices."""
+    names = sorted({name for name, _ in _libraries()})
+    sizes = Counter(name.partition(".")[0] for name in names)
+    small = [name for name in names if sizes[name.partition(".")[0]] <= _LARGE_PACKAGE]
+    large = sorted({*names} - {*small}, key=lambda name: (sizes[name.partition(".")[0]], name))
+    return [small, *(large[at : at + _BATCH] for at in range(0, len(large), _BATCH))]
 
 
 def _libraries() -> Iterator[tuple[str, dict[str, Any]]]:

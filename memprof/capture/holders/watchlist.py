@@ -82,6 +82,13 @@ class Watchlist:
             holders.append(holder)
         return holders
 
+    def is_mostly_reached(self, scan: HeapScan, now: Reading) -> bool:
+        """Whether a wider scan accounts for most of the growth that was out of reach."""
+        watched, last = self.watched.get(UNREACHED), (self._last or {}).get(UNREACHED)
+        if watched is None or last is None:
+            return True
+        return self._unreached(scan, now).bytes < (watched.first[0] + last[0]) / 2
+
     def biggest_newcomer(self, scan: HeapScan, blocks: Blocks) -> Holder | None:
         """What has grown most since the last scan, for a scan made inside an evaluation."""
         held, last = scan.holders.get(self._device, {}), self._last or {}

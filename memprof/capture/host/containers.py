@@ -50,7 +50,7 @@ class GrowingContainers:
 
         kept = sorted(holders, key=promise, reverse=True)[:MOST_WATCHED]
         self._watched = {key: self._watched[key] for key in kept}
-        self.scopes = {key.scope for key in kept}
+        self.scopes = {key.scope for key in kept if _matters(holders[key])}
         return [holders[key] for key in kept]
 
     def _outermost(self, grown: list[Key]) -> list[Key]:
@@ -90,3 +90,7 @@ class GrowingContainers:
             fill=found.fill,
             sites=watched.sites or [],
         )
+
+
+def _matters(holder: Holder) -> bool:
+    return holder.bytes > WORTH_A_LINE or "opaque" in holder.traits

@@ -5,6 +5,8 @@
 
 import dis
 import re
+import sys
+import traceback
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,17 +15,21 @@ from memprof.capture.core.stacks import is_users, site_of
 from memprof.capture.holders import roots
 from memprof.capture.holders.bounds import lines_of, methods_of
 from memprof.recording.schema import Site
+from memprof.recording.sites import Frame
 
 MOST_LINES = 3
 _ADDING_CALLS = frozenset(
     ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "write")
     + ("put", "put_nowait", "heappush")
 )
+_GATHERERS = ("list", "dict", "tuple", "sorted")
 _NAME = re.compile(r"\"[^\"]*\"|<\w+|([A-Za-z_]\w*)")
 
 
 def sites_that_fill(path: str, owner: type | None) -> list[Site]:
     """`owner` is the class that has the container as an attribute. The user's lines come first."""
+    if path.startswith("<unnamed"):
+        return _sites(_running_comprehensions())
     names = [name for name in _NAME.findall(path) if name]
     methods = [method.__code__ for method in methods_of(owner)] if owner else []
     users = list(dict.fromkeys(_users_code()))
@@ -36,18 +42,40 @@ def sites_that_fill(path: str, owner: type | None) -> list[Site]:
         for name in candidates:
             if sites := lines_that_fill(name, codes):
                 return sites
-    return []
+    # C code fills it, as in `itertools.cycle`: the line that made the variable is the nearest.
+    return _sites(
+        (code.co_filename, line, code.co_name)
+        for code in (users if names == [path] else ())
+        for line, instructions in lines_of(code).items()
+        if any("STORE" in i.opname and path in _names_in(i) for i in instructions)
+    )
 
 
 def lines_that_fill(name: str, codes: Iterable[types.CodeType]) -> list[Site]:
-    places = [
+    return _sites(
         (code.co_filename, line, code.co_name)
         for code in codes
         if code.co_name != "__init__"
         and name in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars)
         for line, instructions in lines_of(code).items()
         if _adds_to(name, instructions)
-    ]
+    )
+
+
+def _running_comprehensions() -> Iterator[Frame]:
+    """Innermost first."""
+    for frame, line in traceback.walk_stack(sys._getframe().f_back):
+        code = frame.f_code
+        instructions = lines_of(code).get(line, []) if is_users(code.co_filename) else []
+        if any(
+            i.opname in ("LIST_APPEND", "MAP_ADD")
+            or not {*i.argrepr.split()}.isdisjoint(_GATHERERS)
+            for i in instructions
+        ):
+            yield code.co_filename, line, code.co_name
+
+
+def _sites(places: Iterable[Frame]) -> list[Site]:
     sites = (site_of((place,)) for place in list(dict.fromkeys(places))[:MOST_LINES])
     return [site for site in sites if site]
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from memprof.capture.holders import kinds, roots
+from memprof.capture.holders import kinds, roots, unnamed
 from memprof.capture.holders.bulk import Many
 from memprof.capture.holders.paths import (
     Key,
@@ -58,6 +58,8 @@ class ObjectWalk:
         self._deadline = time.thread_time() + time_limit(SECONDS_ALLOWED)
 
     def follow_program(self, library_modules: Collection[str]) -> None:
+        nameless = unnamed.unnamed_roots() if unnamed.SCOPE in library_modules else []
+        self._deadline = time.thread_time() + time_limit(SECONDS_ALLOWED)
         frames, waiting = roots.running_frames(), roots.waiting_frames()
         for value in (*frames, *waiting, *roots.module_namespaces(), sys.modules):
             self._paths[id(value)] = (None, None)
@@ -66,6 +68,7 @@ class ObjectWalk:
         del frames[:], waiting[:]  # the innermost holds these very lists
         self.follow(starts)
         self.follow(framework)
+        self.follow(nameless)
         self.follow(roots.library_roots(library_modules), in_library=True)
 
     def follow(self, starts: Iterable[roots.Root], in_library: bool = False) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import Meter
-from memprof.capture.holders import roots
+from memprof.capture.holders import roots, unnamed
 from memprof.capture.holders.heap_scan import collector_paused
 from memprof.capture.host.containers import GrowingContainers
 from memprof.capture.host.objects import ObjectWalk
@@ -91,7 +91,9 @@ class HostWatch:
         modules = self._containers.scopes if self._library_searches else set()
         if self._library_scans:
             self._library_scans -= 1
-            modules = set(roots.library_names())
+            small, *large = roots.library_batches()
+            is_first = self._library_searches == 1
+            modules = modules | ({unnamed.SCOPE, *small} if is_first else set().union(*large))
         walk = ObjectWalk()
         walk.follow_program(modules)
         holders = self._containers.update(walk)
