@@ -230,7 +230,7 @@ class Recorder:
         if not self.machine.is_finishing:
             has_scanned = self.scanning.run(self.leak_scanner.step_ended, peaks, rss, freed)
             if event_log.rows >= self._host_watch.next_row:
-                self._watching_host.run(self._host_watch.step_ended, rss, bool(has_scanned))
+                self._watching_host.run(self._watch_host, rss, bool(has_scanned))
         self._trace(self.peaks.step_ended, totals, peaks, names)
         self._overhead.write_if_changed()
 
@@ -244,6 +244,10 @@ class Recorder:
         self.batches.forget_steps()
         self._host_watch.forget_steps()
         self._last_peaks = {}
+
+    def _watch_host(self, rss: int, has_scanned: bool) -> None:
+        if self._host_watch.step_ended(rss, has_scanned):
+            self.leak_scanner.alerts.holder_grew("DataLoader workers", times=2)
 
     def _new_leak_scanner(self, event_log: EventLog) -> LeakScanner:
         return LeakScanner(event_log, self.meter, self.models, self._overhead, self.machine)

@@ -26,7 +26,8 @@ class Evidence:
 
 def evidence_of(analysis: Analysis, finding: Finding) -> Evidence | None:
     devices = [d for d in analysis.devices if _concerns(finding, d) and len(d.series) > 1]
-    if finding._rows is None or not devices:
+    is_in_workers = finding.cause in ("worker_cache", "copy_on_write")  # our RSS would look flat
+    if finding._rows is None or not devices or is_in_workers:
         return None
     # A finding on many ranks quotes the worst one's figures, so chart the worst.
     shown = [_evidence_on(analysis, device, finding, *finding._rows) for device in devices]

@@ -53,7 +53,7 @@ def leak_is_named(prof, steps):
 def test_an_internal_error_gives_one_warning(
     tmp_path, steps, monkeypatch, capsys, target, recorded
 ):
-    monkeypatch.setattr(target, lambda *args: 1 / 0)
+    monkeypatch.setattr(target, lambda *args, **_: 1 / 0)
     with memprof.profile(tmp_path) as prof:
         steps(5)
     (warning,) = warnings_in(capsys)
@@ -132,7 +132,7 @@ def test_a_signal_handlers_exception_inside_memprof_reaches_the_program(
         with pytest.raises(kind), memprof.profile(tmp_path):
             steps(1)
             target = "memprof.capture.holders.leak_scanner.scan_heap"
-            monkeypatch.setattr(target, lambda *args: signal.raise_signal(signal.SIGUSR1))
+            monkeypatch.setattr(target, lambda *args, **_: signal.raise_signal(signal.SIGUSR1))
             steps(5)
     finally:
         signal.signal(signal.SIGUSR1, previous)

@@ -62,6 +62,7 @@ def find_worker_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Fi
         sites=holder.sites if holder else [],
         holder=holder.path if holder else None,
         _holder_note="inferred from the data set in the main process",
+        _rows=(first.row - 1, last.row - 1),
     )
 
 

@@ -92,8 +92,11 @@ def leak_fix(track: Track, counts_up: bool, device: str) -> str:
         return "Register the hook once and `remove()` it when done, and `.detach()` what it keeps."
     if "graph" in track.traits and "traceback" not in track.traits:
         return graph_fix(track)
-    if {"models", "lru_cache"} <= {*track.traits}:
-        return "Take the cache off this function: it keeps its arguments, and so whole models."
+    if "models" in track.traits and "<cache>" in track.path:
+        return (
+            "This cache keeps whole models, as results or as `self`: take it off, or give it "
+            "`maxsize=1`."
+        )
     for trait, fix in _BY_TRAIT.items():
         if trait in track.traits:
             return fix

@@ -18,7 +18,7 @@ from memprof.analysis.detectors.unattributed import (
     unsearched_growth,
 )
 from memprof.analysis.finding import Finding, Severity
-from memprof.common.units import KIB, MIB, format_size
+from memprof.common.units import KIB, format_size
 from memprof.recording.model import DeviceSeries, Recording
 from memprof.recording.schema import GENERATE, PHASES, TRAINING_PHASES, Site
 
@@ -57,7 +57,7 @@ def doubts_about_leaks(recording: Recording, series: DeviceSeries) -> Iterator[s
             continue
         if _is_one_generations_cache(growth, series):
             yield f"{name} grew as a key-value cache does, and only one generation ran"
-        is_young = growth.counts_up and len(growth.rose) == 2 and growth.total >= MIB / 4
+        is_young = growth.counts_up and len(growth.rose) == 2 and growth.total >= 32 * KIB
         if is_young and not grows_in_eval(growth, series):
             yield f"{name} grew twice, and it takes three rises to tell"
 

@@ -11,7 +11,7 @@ from memprof.analysis.detectors.excess import excess_at_spike
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import MIB, format_size
 from memprof.recording.model import DeviceSeries, PhaseSeries, Recording
-from memprof.recording.schema import PHASES, TRAINING_PHASES
+from memprof.recording.schema import GENERATE, PHASES, TRAINING_PHASES
 
 LEAST_EXCESS = MIB
 # Times what it leaves behind. Loading a checkpoint, casting weights or normalising a data set
@@ -62,7 +62,7 @@ class _Training:
             for name in own
             if len(np.unique(series.phases[name].rows)) > max(len(series) / 2, 1)
         )
-        self.unnamed = series.per_step("peak_allocated", TRAINING_PHASES)
+        self.unnamed = series.per_step("peak_allocated", (*TRAINING_PHASES, GENERATE))
         self.peaks = np.maximum(self.unnamed, series.per_step("peak_allocated", self.routine))
         self.has_backward = series.per_step("peak_allocated", ("backward",)) >= 0
         self._other = series.per_step("peak_allocated", ("other",))
@@ -89,7 +89,7 @@ class _Training:
 
 
 def find_phase_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
-    own = [name for name in series.phases if name not in (*PHASES, "generate")]
+    own = [name for name in series.phases if name not in (*PHASES, GENERATE)]
     if not len(series):
         return
     training = _Training(series, own)

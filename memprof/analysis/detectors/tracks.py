@@ -57,7 +57,10 @@ def tracks_from(scans: Sequence[ScanEvent | HostScan], steps: int) -> list[Track
             track = tracks.setdefault((holder.scope, holder.path), Track(holder.path, holder.scope))
             if previous_row is not None and holder.was and len(holder.was) == 3:
                 track._add(previous_row, *holder.was)
-            track._take(row, holder)
+            # A scan that ran out of time repeats the last figures of what it did not get to.
+            is_cut_short = isinstance(scan, ScanEvent) and not scan.complete
+            if not is_cut_short or track.bytes[-1:] != [holder.bytes]:
+                track._take(row, holder)
         if isinstance(scan, ScanEvent) and scan.is_wider and ("", "") in tracks:
             _hand_over(tracks["", ""], [t for t in list(tracks.values())[known:] if t.path])
         previous_row = row

@@ -8,7 +8,7 @@ from memprof.capture.core.stacks import ranked_sites
 from memprof.capture.holders.heap_scan import HeapScan
 from memprof.capture.holders.paths import Key
 from memprof.common.units import KIB
-from memprof.recording.schema import Buildup, Holder
+from memprof.recording.schema import Buildup, Holder, Site
 from memprof.sources.source import Blocks
 
 LEAST_RISE = 16 * KIB  # a call
@@ -26,7 +26,13 @@ class BuildupWatch:
         self._first: dict[int, int] = {}  # levels, by device
         self._last: dict[int, int] = {}
         self._sizes: dict[tuple[str, Key], int] = {}  # at the last scan
+        self._sites: dict[Key, list[Site]] = {}
         self._written: set[int] = set()
+
+    @property
+    def wants_lines(self) -> bool:
+        is_current = self._row == self._event_log.rows
+        return is_current and self._rises in (2, 3) and self._rises > 2 * self._usual_rises
 
     def wants_scan(self, phase: str) -> bool:
         levels = {index: now.requested for index, now in self._meter.read().items()}
@@ -60,6 +66,8 @@ class BuildupWatch:
             return None
         key = max(growth, key=growth.__getitem__)
         held = holders[key]
+        traced = ranked_sites(blocks[at] for at in held.addresses if at in blocks)
+        self._sites[key] = traced or self._sites.get(key, [])
         return Holder(
             key.path,
             key.scope,
@@ -67,5 +75,5 @@ class BuildupWatch:
             held.tensors,
             traits=sorted(held.traits),
             fill=held.fill,
-            sites=ranked_sites(blocks[at] for at in held.addresses if at in blocks),
+            sites=self._sites[key],
         )

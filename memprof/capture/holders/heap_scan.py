@@ -78,7 +78,7 @@ def scan_heap(
             walk.follow_graphs()
             if len(walk.reached) > before:
                 only_in_unused[root[:2]] = list(walk.reached)[before:]
-    if walk.complete and not is_exhaustive:
+    if walk.complete:
         notes.scan_completed()
     found = {key.scope for held in walk.holders.values() for key in held} & set(library_modules)
     holders = {device: folded(held, state) for device, held in walk.holders.items()}

@@ -140,9 +140,8 @@ class LeakScanner:
             if self.budget.is_left and self._can_scan():
                 with self.budget.charged(), collector_paused():
                     scan = self._scan_heap()
-                self._trace_until = self._event_log.rows + 1
-                self._trace(True)
             self._buildup.write(phase, scan, self._blocks)
+        self._trace(self._wants_tracing(self._event_log.rows))
 
     def evaluation_goes_on(self) -> None:
         is_early = self._evaluations < TRACED_EVALUATIONS
@@ -231,7 +230,7 @@ class LeakScanner:
     def _scan(self, row: int) -> None:
         scan = self._scan_heap()
         self._name_key_value_caches(scan)
-        is_wider = self._deep_search.take_news()
+        is_wider = scan.complete and self._deep_search.take_news()
         for index in self._meter.watched:
             device, now = self._device(index), self._meter.at_step_end(index)
             self._overhead.add_workspaces(scan, index)
@@ -295,7 +294,7 @@ class LeakScanner:
         if self._deep_search.is_pending and self.is_tracing:
             return True  # a cycle is looked for among the blocks that have a stack
         wanting = [device for device in self._devices.values() if device.watchlist.wants_lines(row)]
-        if not wanting and row >= self._trace_until:
+        if not wanting and row >= self._trace_until and not self._buildup.wants_lines:
             return False
         if self.budget.is_left:
             return True

@@ -15,6 +15,7 @@ class Counted:
     holders: dict[str, dict[Key, Held]] = field(default_factory=dict)
     reached: dict[StorageKey, int] = field(default_factory=dict)
     has_graphs: bool = False
+    cost: int = 0  # in references listed
 
 
 class SearchNotes:
@@ -24,31 +25,37 @@ class SearchNotes:
         self.library_modules: set[str] = set()
         self.with_tensors: set[Key] = set()  # large containers
         self.searches_threads = False
-        self.has_progressed = False  # in the last scan
         self._sizes: dict[Key, set[int]] = defaultdict(set)
         self._last_sizes: dict[Key, set[int]] = {}
         self._chunks: dict[int, Counted] = {}  # by a hash of their items' ids
-        self._used: set[int] = set()
+        self._costly: set[int] = set()  # those worth keeping once a scan is complete
+        self._new_chunks = 0
+
+    @property
+    def has_progressed(self) -> bool:
+        """In the last scan. One new chunk may be only the end of a list that grows."""
+        return self._new_chunks > 1
 
     def scan_begins(self) -> None:
         self._last_sizes.update(self._sizes)
-        self._sizes, self._used, self.has_progressed = defaultdict(set), set(), False
+        self._sizes, self._costly, self._new_chunks = defaultdict(set), set(), 0
 
     def scan_completed(self) -> None:
-        self._chunks = {key: self._chunks[key] for key in self._used}
+        self._chunks = {key: chunk for key, chunk in self._chunks.items() if key in self._costly}
 
     def has_new_size(self, container: Key, size: int) -> bool:
         self._sizes[container].add(size)
         return size not in self._last_sizes.get(container, (size,))
 
     def recall(self, fingerprint: int) -> Counted | None:
-        if fingerprint in self._chunks:
-            self._used.add(fingerprint)
         return self._chunks.get(fingerprint)
 
     def remember(self, fingerprint: int, counted: Counted) -> None:
-        self._chunks[fingerprint], self.has_progressed = counted, True
-        self._used.add(fingerprint)
+        self._chunks[fingerprint] = counted
+        self._new_chunks += 1
+
+    def keep(self, fingerprints: list[int]) -> None:
+        self._costly.update(fingerprints)
 
     def forget_chunks(self) -> None:
         """An item can gain a tensor and keep its id."""

@@ -33,7 +33,10 @@ OnTensor = Callable[[tensors.StorageKey, Any, str | None], None]
 BRANCH_OBJECTS = 20_000  # past these, the rest of a branch waits until the others are done
 HUGE = 4096  # items; such a container is searched only if there is reason to
 CHUNK = 1024
-_COSTLY = 50_000  # references
+# Costs are in references listed by the collector.
+_COST_OF_A_MOVE = 40
+_COST_OF_A_PROBE = 50_000
+_WORTH_REMEMBERING = 1_000_000
 _NUMBERED = re.compile(r"(?<=[.\[])\d+")  # layers and positions, which are listed as one
 _CHANGED_UNDER_US = (RuntimeError, ReferenceError, TypeError, AttributeError, ValueError)
 
@@ -153,7 +156,9 @@ class Walk:
 
     def _may_hold_tensors(self, many: Many) -> bool:
         items = many.items() if self.is_exhaustive else many.sample()
-        return bool(reaches_tensor(items, self.seen, lambda examined: examined > _COSTLY)[0])
+        return bool(
+            reaches_tensor(items, self.seen, lambda examined: examined > _COST_OF_A_PROBE)[0]
+        )
 
     def _is_worth_searching(self, many: Many, name: Key) -> bool:
         """What is passed over counts as unreached. If that grows, an exhaustive walk follows."""
@@ -166,21 +171,25 @@ class Walk:
 
     def _search(self, many: Many, name: Key, paths: list[Path]) -> None:
         """Chunk by chunk, so that a later walk can go on from where this one ran out of time."""
-        items, parts = many.items(), []
+        items, parts = many.items(), {}
         for start in range(0, len(items), CHUNK):
             chunk = items[start : start + CHUNK]
             fingerprint = hash(tuple(map(id, chunk)))
             counted = self._notes.recall(fingerprint)
             if counted is None and self._has_time(check=True):
                 their_paths = itertools.cycle(paths[start : start + CHUNK] or paths)
-                counted, is_costly = self._search_chunk(chunk, their_paths)
-                if self.complete and (is_costly or many.size > HUGE) and not counted.has_graphs:
+                counted = self._search_chunk(chunk, their_paths)
+                if self.complete and not counted.has_graphs:
                     self._notes.remember(fingerprint, counted)
             if counted is not None:
-                parts.append(counted)
+                parts[fingerprint] = counted
                 if counted.holders:
                     self._notes.with_tensors.add(name)
-        for counted in parts if self.complete else ():  # a part would pass for a smaller holder
+        if sum(counted.cost for counted in parts.values()) > _WORTH_REMEMBERING:
+            self._notes.keep(list(parts))
+        if not self.complete:
+            return  # a part would pass for a smaller holder
+        for counted in parts.values():
             self.reached.update(counted.reached)
             for device, holders in counted.holders.items():
                 for key, held in holders.items():
@@ -188,17 +197,18 @@ class Walk:
                         held
                     )
 
-    def _search_chunk(self, chunk: list[Any], paths: Iterable[Path]) -> tuple[Counted, bool]:
+    def _search_chunk(self, chunk: list[Any], paths: Iterable[Path]) -> Counted:
         found, examined = reaches_tensor(chunk, self.seen, lambda _: not self._has_time(check=True))
         if not found:
-            return Counted(), examined > _COSTLY
+            return Counted(cost=examined)
         others, self.holders = self.holders, {}
         reached, graphs, moves = len(self.reached), len(self._graphs), self._moves
         self._drain(deque(pair for pair in zip(chunk, paths, strict=False) if self._claim(pair[0])))
         new = itertools.islice(reversed(self.reached.items()), len(self.reached) - reached)
         counted = Counted(self.holders, dict(new), has_graphs=len(self._graphs) > graphs)
         self.holders = others
-        return counted, self._moves - moves > BRANCH_OBJECTS
+        counted.cost = examined + _COST_OF_A_MOVE * (self._moves - moves)
+        return counted
 
     def _count(self, tensor: Any, path: Path, via_graph: bool) -> list[tuple[str, Any, Mark]]:
         for storage in tensors.storages_of(tensor):

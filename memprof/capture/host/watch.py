@@ -52,14 +52,18 @@ class HostWatch:
         self._workers.loader_started(loader, batches)
         self.next_row = min(self.next_row, self._event_log.rows + 4)
 
-    def step_ended(self, rss: int, has_paused: bool) -> None:
-        """`has_paused` says that this step has had a heap scan, so a search waits for the next."""
+    def step_ended(self, rss: int, has_paused: bool) -> bool:
+        """True if workers have grown. After a heap scan, `has_paused`, a search waits a step."""
         row = self._event_log.rows
         self.next_row = row + min(max(row // 8, 2), LONGEST_GAP)
         if not self._budget.is_left:
-            return
+            return False
         with self._budget.charged():
-            self._workers.step_ended()
+            have_grown = self._workers.step_ended()
+        self._watch_own_memory(row, rss, has_paused)
+        return have_grown
+
+    def _watch_own_memory(self, row: int, rss: int, has_paused: bool) -> None:
         tensors = self._cpu_tensors()
         level = rss - tensors
         if self._high is None:

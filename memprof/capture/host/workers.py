@@ -65,12 +65,15 @@ class WorkerWatch:
         for loader in self._loaders:
             loader.first_row, loader.next_row = 0, FIRST_SAMPLE
 
-    def step_ended(self) -> None:
-        row = self._event_log.rows
+    def step_ended(self) -> bool:
+        """True if it has just read workers that have grown."""
+        row, have_grown = self._event_log.rows, False
         for loader in self._loaders:
             if row >= loader.next_row:
                 loader.next_row = row + max(FIRST_SAMPLE, (row - loader.first_row) // 3)
                 self._sample(loader)
+                have_grown |= loader.was_searched
+        return have_grown
 
     def _sample(self, loader: _Loader) -> None:
         workers = _workers_of(loader.batches())

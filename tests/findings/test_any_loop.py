@@ -1,0 +1,301 @@
+"""Leaks and their look-alikes in serving, generation and sweeps, and holders that hide well."""
+
+import asyncio
+import functools
+import gc
+import sys
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import memprof
+from memprof.capture.core.model_state import ModelState
+from memprof.capture.holders.bounds import fill_of
+from memprof.capture.holders.heap_scan import collector_paused, scan_heap
+from memprof.capture.holders.notes import SearchNotes
+from memprof.capture.holders.unnamed import SCOPE
+from memprof.capture.host.fill_lines import sites_that_fill
+from memprof.capture.host.objects import ObjectWalk
+from memprof.common.units import KIB
+from memprof.runtime import profiler
+
+pytestmark = pytest.mark.usefixtures("no_report")
+OUTPUT = 64 * KIB  # of `layer()` on `rows()`
+
+
+@pytest.fixture(autouse=True)
+def one_library(monkeypatch):
+    """A test process has loaded many, and searching them takes seconds."""
+    monkeypatch.setattr("memprof.capture.holders.roots.library_batches", lambda: [["ropes"]])
+
+
+def layer():
+    return nn.Linear(128, 128)
+
+
+def rows():
+    return torch.randn(128, 128)
+
+
+def problems(prof):
+    assert prof.run.to_dict()["notices"] == []
+    # Garbage from earlier tests may be freed during set-up, which looks like a spike.
+    return [f for f in prof.run.findings if f.severity != "note" and f.phase != "setup"]
+
+
+def train(model, steps):
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        model(rows()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizer
+
+
+def test_a_pool_of_threads_that_keeps_its_futures(tmp_path):
+    model, futures = layer().requires_grad_(False), []
+    with memprof.profile(tmp_path) as prof, ThreadPoolExecutor(3) as pool:
+        for _ in range(50):
+            futures.append(pool.submit(lambda: model(rows())))
+            futures[-1].result()
+    (leak,) = problems(prof)
+    assert leak.holder == "futures[*]._result"
+    assert leak.bytes_per_step == pytest.approx(OUTPUT, rel=0.1)
+
+
+def test_a_suspended_task_that_keeps_every_answer(tmp_path):
+    model = layer().requires_grad_(False)
+
+    async def audit(answers):
+        seen = []
+        while True:
+            seen.append(await answers.get())
+
+    async def serve():
+        answers = asyncio.Queue()
+        task = asyncio.create_task(audit(answers))
+        for _ in range(40):
+            await answers.put(model(rows()))
+            await asyncio.sleep(0)
+        task.cancel()
+
+    with memprof.profile(tmp_path) as prof:
+        asyncio.run(serve())
+    (leak,) = problems(prof)
+    assert "seen" in leak.holder and leak.bytes_per_step == pytest.approx(OUTPUT, rel=0.1)
+
+
+def test_a_variable_of_another_thread(tmp_path):
+    model, turn, done = layer(), threading.Semaphore(0), threading.Semaphore(0)
+
+    def watch():
+        snapshots = []
+        for _ in range(41):
+            turn.acquire()
+            snapshots.append(rows())
+            done.release()
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    with memprof.profile(tmp_path) as prof:
+        for _ in range(40):
+            model(rows()).sum().backward()
+            optimizer.step()
+            turn.release()
+            done.acquire()
+    turn.release()
+    thread.join()
+    (leak,) = problems(prof)
+    assert (leak.holder, leak.bytes_per_step) == ("snapshots[*]", OUTPUT)
+
+
+def test_a_cache_on_a_librarys_class(tmp_path, monkeypatch):
+    library = types.ModuleType("ropes")
+    library.__file__ = "/opt/site-packages/ropes.py"
+    exec("class Rotary:\n    tables = {}", vars(library))
+    monkeypatch.setitem(sys.modules, "ropes", library)
+    model = layer().requires_grad_(False)
+    with memprof.profile(tmp_path) as prof:
+        for length in range(40):
+            library.Rotary.tables[length] = model(rows())
+    (leak,) = problems(prof)
+    assert (leak.holder, leak.cause) == ("ropes.Rotary.tables[*]", "cache")
+
+
+def test_a_comprehension_that_gathers_outputs(tmp_path):
+    model = layer().requires_grad_(False)
+    with memprof.profile(tmp_path) as prof:
+        outputs = [model(rows()) for _ in range(40)]
+    (leak,) = problems(prof)
+    assert leak.holder.startswith("<unnamed list of Tensor>") and len(outputs) == 40
+    assert leak.bytes_per_step == pytest.approx(OUTPUT, rel=0.1)
+
+
+def test_autocast_around_the_whole_loop(tmp_path):
+    model = layer().requires_grad_(False)
+    with memprof.profile(tmp_path) as prof, torch.autocast("cpu"):
+        for _ in range(30):
+            model(rows().requires_grad_()).sum().backward()
+    (leak,) = problems(prof)
+    assert leak.cause == "autocast_cache" and "cache_enabled=False" in leak.fix
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_backward_with_create_graph(tmp_path):
+    model = layer().requires_grad_(False)
+    with memprof.profile(tmp_path) as prof:
+        for _ in range(30):
+            model(rows().requires_grad_()).square().sum().backward(create_graph=True)
+    (leak,) = problems(prof)
+    assert leak.cause == "create_graph" and "torch.autograd.grad" in leak.fix
+
+
+def test_a_bounded_cache_of_whole_models_is_a_leak_and_all_their_weights_count(tmp_path):
+    @functools.lru_cache(maxsize=128)
+    def load(name):
+        return nn.Sequential(*(layer() for _ in range(30)))
+
+    with memprof.profile(tmp_path) as prof, torch.no_grad():
+        for name in range(12):
+            for _ in range(3):
+                load(name)(rows())
+    (leak,) = problems(prof)
+    assert leak.bytes_per_step * 3 == pytest.approx(30 * (OUTPUT + 512), rel=0.1)
+    assert "whole models" in leak.fix
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_the_models_of_a_sweep_by_name(tmp_path, keeps):
+    results = {}
+    with memprof.profile(tmp_path) as prof:
+        for name in ("tiny", "small", "base", "large", "huge", "giant"):
+            model = nn.Sequential(layer(), layer())
+            train(model, 6)
+            results[name] = model if keeps else None
+    found = [(finding.holder, finding.cause) for finding in problems(prof)]
+    assert found == ([("results[*]", "models")] if keeps else [])
+
+
+def test_adapters_that_are_loaded_and_never_deleted(tmp_path):
+    model = layer()
+    model.adapters = nn.ModuleDict()
+    with memprof.profile(tmp_path) as prof, torch.no_grad():
+        for number in range(20):
+            model.adapters[f"customer_{number}"] = nn.Linear(128, 128, bias=False)
+            for _ in range(3):
+                model(rows())
+    (leak,) = problems(prof)
+    assert (leak.holder, leak.period) == ("model.adapters[*].weight", 3)
+    assert leak.bytes_per_step == pytest.approx(OUTPUT / 3, rel=0.05)
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_outputs_kept_from_one_evaluation_to_the_next(tmp_path, keeps):
+    model, kept = layer().requires_grad_(False), []
+    with memprof.profile(tmp_path) as prof:
+        for _ in range(9):
+            profiler._active.controls.enter_phase("eval", "predict")
+            kept.append(torch.cat([model(rows()) for _ in range(3)]))
+            profiler._active.controls.leave_phase("eval")
+            kept = kept if keeps else []
+    leaks = [(f.holder, f.bytes_per_step) for f in problems(prof) if f.kind == "leak"]
+    assert leaks == ([("kept[*]", 3 * OUTPUT)] if keeps else [])
+
+
+class Decoder(nn.Module):
+    """It keeps its own key-value cache, so each token is a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.keys, self.values = nn.Embedding(10, 512), None, None
+
+    def forward(self, tokens):
+        new = self.embedding(tokens)[:, None]
+        is_first = self.keys is None
+        self.keys = new if is_first else torch.cat([self.keys, new], 2)
+        self.values = new + 1 if is_first else torch.cat([self.values, new], 2)
+        return tokens[:, -1:]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "resets", "state"), [(1, True, "not_checked"), (6, True, None), (6, False, "found")]
+)
+def test_a_key_value_cache_leaks_only_if_it_outlasts_its_generation(
+    tmp_path, prompts, resets, state
+):
+    model = Decoder()
+    with memprof.profile(tmp_path) as prof, torch.no_grad():
+        for _ in range(prompts):
+            if resets:
+                model.keys = model.values = None
+            tokens = torch.zeros(4, 8, dtype=torch.long)
+            for _ in range(120 // prompts):
+                tokens = model(tokens)
+    check = prof.run.to_dict()["checks"]["leak"]
+    assert check["state"] == state or (state is None and check["state"] != "found")
+
+
+class CachedDecoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(10, 512)
+
+    def forward(self, input_ids, past_key_values):
+        past_key_values.append(self.embedding(input_ids))
+        return input_ids[:, -1:]
+
+
+def test_a_hand_written_decoding_loop_is_one_step_of_generate(tmp_path):
+    model = CachedDecoder()
+    with memprof.profile(tmp_path) as prof, torch.no_grad():
+        for _ in range(12):
+            tokens, cache = torch.zeros(4, 8, dtype=torch.long), []
+            for _ in range(10):
+                tokens = model(tokens, past_key_values=cache)
+    report = prof.run.to_dict()
+    assert (report["steps"], problems(prof)) == (12, [])
+    assert "generate" in report["devices"][0]["phases"]
+    assert "forward" not in report["devices"][0]["phases"]
+
+
+class Bounded:
+    def trimmed(self, item):
+        self.a.append(item)
+        if len(self.a) > self.k:
+            self.a.pop(0)
+
+    def sliced(self, item):
+        self.b = [*self.b, item][-self.k :]
+
+    def ring(self, item):
+        self.c[self.count % self.capacity] = item
+
+    def unrelated(self, images):
+        if len(images) and images[0].shape[-1] > self.max_size:
+            self.d.append(images[: self.k])
+
+
+@pytest.mark.parametrize(("name", "fill"), [("a", 0.5), ("b", 0.5), ("c", 0.25), ("d", None)])
+def test_a_bound_is_believed_only_if_the_code_applies_it(name, fill):
+    assert fill_of(Bounded, name, [1, 2], {"k": 4, "capacity": 8, "max_size": 16}) == fill
+
+
+def test_a_search_leaves_no_cycle_that_keeps_its_callers_variables():
+    def search():
+        tensor, notes = rows(), SearchNotes()
+        notes.searches_threads = True
+        scan_heap(ModelState(), {SCOPE}, notes=notes, is_exhaustive=True)
+        ObjectWalk().follow_program({SCOPE})
+        sites_that_fill("tensor", None)
+        sites_that_fill("<unnamed list of int>", None)
+        return weakref.ref(tensor)
+
+    gc.collect()
+    with collector_paused():
+        assert search()() is None
