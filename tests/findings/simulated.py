@@ -50,10 +50,13 @@ class SimulatedRun:
         start = {"start_allocated": self.floor, "end_allocated": self.floor}
         self.event(schema.Evaluation(device=0, peak_allocated=peak, **start, **details))
 
-    def findings(self, finished=True):
+    def analysis(self, finished=True):
         if finished:
             self.event(schema.End("finished"))
-        return analyze([self._parser.recording()]).findings
+        return analyze([self._parser.recording()])
+
+    def findings(self, finished=True):
+        return self.analysis(finished).findings
 
     def warnings(self):
         return [finding for finding in self.findings() if finding.severity != "note"]

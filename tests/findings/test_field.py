@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 from fork_server import ForkServer, libraries_of
-from old_libraries import is_older
 
 import memprof
 from memprof.sources.host import malloc_totals
@@ -30,8 +29,6 @@ def obstacle(name):
         return "needs Pillow"
     if name == "native_handles.py" and malloc_totals() is None:
         return "needs glibc's mallinfo2"
-    if name == "particle_classifier_timing.py" and is_older("torch", "2.14"):
-        return "the size of the profiler's events was measured on torch 2.14"
     return None
 
 

@@ -1,4 +1,4 @@
-"""The table of libraries' own fixes, and what tells native growth from memory that malloc keeps."""
+"""The table of libraries' own fixes, and verdicts on host memory, from made-up runs."""
 
 import pytest
 from simulated import SimulatedRun
@@ -60,3 +60,33 @@ def test_rising_rss_is_judged_by_what_malloc_says(grows, buffers, verdict):
             figures = {name: GIB + step * MIB * (name in grows) for name in names}
             run.event(schema.HostScan([], run.rss, buffers=buffers, **figures))
     assert [(finding.cause, finding.severity) for finding in run.findings()] == verdict
+
+
+def test_a_recording_profiler_is_blamed_for_native_growth_and_given_a_schedule():
+    run = SimulatedRun()
+    for step in range(1, 301):
+        run.rss += MIB
+        run.step(GIB, 512)
+        if step % 40 == 0:
+            run.event(schema.HostScan([], run.rss, is_profiling=True))
+    (finding,) = run.warnings()
+    assert finding.cause == "profiler" and "schedule=" in finding.fix
+
+
+def test_workers_that_grow_in_a_short_run_leave_the_host_unchecked():
+    run = SimulatedRun()
+    for step in range(1, 17):
+        run.step(GIB, 512)
+        if step % 4 == 0:
+            run.event(schema.Workers(1, 4, step * 20 * MIB, step * 20 * MIB))
+    assert "workers grew by 240 MiB" in run.analysis().checks["host_leak"].reason
+
+
+def test_so_does_a_closing_prediction_that_fills_the_host():
+    run = SimulatedRun()
+    for _ in range(20):
+        run.step(GIB, 512)
+    for size in range(4, 12):
+        run.event(schema.HostSample(size * GIB))
+    run.evaluate(run.floor + GIB)
+    assert "7.00 GiB after the last step" in run.analysis().checks["host_leak"].reason

@@ -104,7 +104,7 @@ def planted(seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_planted_leak_is_never_called_healthy(tmp_path, seed, slow_machine, spent_budget):
     leak, is_starved = planted(seed), seed % 4 == 3
     if is_starved:

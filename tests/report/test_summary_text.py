@@ -118,7 +118,7 @@ def test_ctrl_c_is_told_from_a_crash(tmp_path):
     [
         (lambda folder: Script(folder, alive=True).train(20).end(None), "Still running"),
         (lambda folder: Script(folder, kind=None).end(), "Nothing was measured"),
-        (lambda folder: Script(folder).train(2).end(), "Too short to show a leak"),
+        (lambda folder: Script(folder).train(2).end(), "Too short to show growth"),
         (lambda folder: Script(folder, world_size=4).train(20).end(), "1 of 4 ranks"),
     ],
 )

@@ -87,7 +87,7 @@ def _normal_peak(evaluation: Evaluation, training: np.ndarray, recording: Record
     nearby = training[first : min(max(evaluation.row + 2, first + NEARBY_STEPS), model.stop)]
     if len(nearby):
         # An evaluation between two models may be the next one's, or may last while that is built.
-        following = training[model.stop : model.stop + 2] if model.stop == evaluation.row else []
+        following = training[model.stop : evaluation.row + 2]
         return int(max([np.percentile(nearby, 90, method="higher"), *following]))
     return evaluation.start_allocated + (evaluation.batch_peak or 0) if evaluation.piled else 0
 

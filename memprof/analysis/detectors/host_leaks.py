@@ -16,13 +16,14 @@ from memprof.analysis.detectors.host_objects import (
     object_finding,
 )
 from memprof.analysis.detectors.host_tensors import find_host_tensor_leaks
-from memprof.analysis.detectors.host_workers import find_worker_leaks
+from memprof.analysis.detectors.host_workers import doubts_about_workers, find_worker_leaks
 from memprof.analysis.detectors.leaks import growing_groups
 from memprof.analysis.detectors.tracks import tracks_of
 from memprof.analysis.detectors.unattributed import PARTS, lower_edge
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import KIB, MIB, format_size
 from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.schema import GENERATE, HostSample
 
 LEAST_STEPS = 40
 LEAST_GROWTH = 64 * MIB
@@ -66,6 +67,8 @@ def doubts_about_host(recording: Recording, series: DeviceSeries) -> Iterator[st
     """Why a run in which no host leak was found may have one all the same."""
     if series.rss.max() <= 0:
         yield "this process's memory could not be read"
+    yield from doubts_about_workers(recording)
+    yield from _growth_after_the_last_step(recording, series)
     first_row = len(series) // 3
     rises = np.diff(lower_edge(series.rss[first_row:-1]))
     size = int(rises.sum())
@@ -78,6 +81,17 @@ def doubts_about_host(recording: Recording, series: DeviceSeries) -> Iterator[st
         return
     if cause_of_growth(recording, first_row) not in (PREALLOCATED, "allocator_retention"):
         yield f"RSS rose by {format_size(size)}, too little or too unevenly to judge"
+
+
+def _growth_after_the_last_step(recording: Recording, series: DeviceSeries) -> Iterator[str]:
+    """Host memory is searched at the ends of steps, so a closing prediction is not covered."""
+    phases = (series.phases[name] for name in ("eval", GENERATE) if name in series.phases)
+    after = [sample.rss for sample in recording.all(HostSample) if sample.row >= len(series)]
+    if series.device.name == "cpu" or not any(p.rows.max() >= len(series) - 1 for p in phases):
+        return  # on the CPU, an evaluation's tensors are part of RSS
+    rises = np.diff(after)
+    if (rises > 0).sum() >= PARTS and rises.sum() >= max(4 * LEAST_GROWTH, after[0] / 4):
+        yield f"RSS rose by {format_size(rises.sum())} after the last step"
 
 
 def _explained_by_tensors(recording: Recording, series: DeviceSeries) -> float:

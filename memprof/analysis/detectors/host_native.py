@@ -1,5 +1,8 @@
 """Why RSS rises where no Python container explains it."""
 
+import itertools
+import statistics
+
 from memprof.recording.model import Recording
 from memprof.recording.schema import HostSample, HostScan
 
@@ -40,9 +43,14 @@ def cause_of_growth(recording: Recording, first_row: int) -> str:
     if first.is_profiling and last.is_profiling:
         return "profiler"
 
+    rises = [(a, b) for a, b in itertools.pairwise(scans) if b.rss > a.rss]
+
     def share(name: str) -> float | None:
-        before, after = getattr(first, name), getattr(last, name)
-        return None if before is None or after is None else (after - before) / rise
+        """Of RSS's rise. The median leaves out an import, and a search's own objects."""
+        if any(getattr(scan, name) is None for scan in scans):
+            return None
+        changes = ((getattr(b, name) - getattr(a, name)) / (b.rss - a.rss) for a, b in rises)
+        return statistics.median(changes)
 
     used, kept, mapped = share("malloc_used"), share("malloc_free"), share("mapped")
     in_python = (share("python_blocks") or 0) * BYTES_PER_BLOCK

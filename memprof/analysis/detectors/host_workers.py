@@ -66,6 +66,14 @@ def find_worker_leaks(recording: Recording, series: DeviceSeries) -> Iterator[Fi
     )
 
 
+def doubts_about_workers(recording: Recording) -> Iterator[str]:
+    for samples in samples_by_loader(recording):
+        rises = np.diff([sample.private for sample in samples])
+        if 2 < len(samples) < LEAST_SAMPLES and rises.min() * len(rises) >= LEAST_GROWTH:
+            size = format_size(int(rises.sum()))
+            yield f"DataLoader workers grew by {size}, in too few steps to judge"
+
+
 def _rate(samples: list[Workers]) -> float:
     """Bytes a step, or 0 unless it went on to the last sample. A collection makes single jumps."""
     if len(samples) < LEAST_SAMPLES:

@@ -84,7 +84,7 @@ class _Training:
             return not self.has_backward.all()
         if self.has_backward[row]:
             return False
-        passes_are_seen = self.routine or "forward" in self._series.phases
+        passes_are_seen = self.routine or {"forward", GENERATE} & {*self._series.phases}
         return not (passes_are_seen and self.peaks[row] >= 0.9 * self._median)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from memprof.capture.core.attributes import class_vars, mro_of
 
 _SOUNDS_LIKE_A_BOUND = re.compile(r"(?i).*(capacity|limit|max|size|length|window|keep).*")
-_EVICTING_CALLS = frozenset(("pop", "popleft", "popitem", "clear", "remove", "heappop"))
+_EVICTING_CALLS = ("pop", "popleft", "popitem", "clear", "remove", "heappop")
 _CONTAINERS = (dict, list, deque)
 
 # By the class's id: a weak reference to it, and for each container the attributes that limit it.
@@ -67,9 +67,9 @@ def _limits_of(owner: type, name: str) -> frozenset[str]:
 
 
 def _limits_in(code: types.CodeType, container: str) -> Iterator[str]:
-    evicts = not _EVICTING_CALLS.isdisjoint(code.co_names)
     lines = lines_of(code).values()
-    evicts |= any(i.opname == "DELETE_SUBSCR" for line in lines for i in line)
+    uses = [i for line in lines if any(i.argval == container for i in line) for i in line]
+    evicts = any(i.opname == "DELETE_SUBSCR" or i.argval in _EVICTING_CALLS for i in uses)
     for line in lines:
         read = {i.argval for i in line if i.opname == "LOAD_ATTR"}
         likely = set(filter(_SOUNDS_LIKE_A_BOUND.fullmatch, read))
@@ -84,17 +84,9 @@ def _limits_in(code: types.CodeType, container: str) -> Iterator[str]:
             yield from read
         elif compares and evicts and ("len" in code.co_names or len(read) > 1):
             yield from likely  # the length is in a variable or a counter
-        elif _wraps_around(line) and _overwrites(code, container):
+        elif _wraps_around(line) and any(i.opname == "STORE_SUBSCR" for i in uses):
             yield from likely
 
 
 def _wraps_around(line: list[dis.Instruction]) -> bool:
     return any(i.argrepr in ("%", "%=") or i.opname.endswith("_MODULO") for i in line)
-
-
-def _overwrites(code: types.CodeType, container: str) -> bool:
-    return any(
-        any(i.opname == "STORE_SUBSCR" for i in line)
-        for line in lines_of(code).values()
-        if any(i.argval == container for i in line)
-    )

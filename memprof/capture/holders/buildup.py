@@ -53,7 +53,7 @@ class BuildupWatch:
     def write(self, phase: str, scan: HeapScan | None, blocks: Callable[[int], Blocks]) -> None:
         for index, source in self._meter.sources.items():
             size = self._last.get(index, 0) - self._first.get(index, 0)
-            holder = scan and self._holder(scan, source.name, blocks(index))
+            holder = self._holder(scan, source.name, blocks(index)) if scan else None
             if self._rises > 2 and size >= LEAST_RISE * self._rises:
                 self._event_log.event(Buildup(index, phase, self._rises, size, holder))
                 self._written.add(index)

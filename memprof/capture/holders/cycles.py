@@ -1,6 +1,7 @@
 """Finds the reference cycle that keeps unreachable tensors alive, without running the collector."""
 
 import gc
+import sys
 import time
 import types
 from collections import Counter, deque
@@ -16,6 +17,7 @@ from memprof.common.budget import time_limit
 from memprof.sources import torch_private
 
 SECONDS_ALLOWED = 1.0
+MOST_BLOCKS = 10_000_000  # of Python's; one pass over more objects would be too long a pause
 MOST_LEVELS = 7
 WIDEST_LEVEL = 8
 MOST_OBJECTS = 2000
@@ -34,6 +36,8 @@ def find_cycle(
     Where some addresses are known to be `recent`, only they count: old garbage explains no growth.
     If the collector has shown that there `is_garbage`, a loop may also lead away from the tensor.
     """
+    if sys.getallocatedblocks() > MOST_BLOCKS:
+        return None
     with torch_private.no_torch_function():
         deadline = time.thread_time() + time_limit(SECONDS_ALLOWED)
         samples = _unreached_samples(device, reached, recent)

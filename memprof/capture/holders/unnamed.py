@@ -15,7 +15,7 @@ SCOPE = "no variable"
 SECONDS_ALLOWED = 1.0
 MOST_OBJECTS = 2_000_000
 _CHUNK = 50_000
-_LEAST_ITEMS = {list: 3, dict: 12}  # smaller dicts are mostly the attributes of functions
+_LEAST_ITEMS: dict[type, int] = {list: 3, dict: 12}  # smaller dicts are functions' attributes
 _CALLBACKS = (types.MethodType, functools.partial)
 _WANTED = frozenset(map(id, (list, dict, *_CALLBACKS)))
 

@@ -22,6 +22,7 @@ FIRST_ROW = 2
 NEW_HIGH = 8 * MIB
 LONGEST_GAP = 64  # steps between two looks at RSS
 QUIET_STEPS = 1024
+MOST_WAITS = 8  # steps, for one that has no heap scan
 UNEXPLAINED = 32 * MIB  # over three scans or more, before libraries are searched
 LIBRARY_SCANS = 2  # a baseline, and one to compare with it
 MOST_LIBRARY_SEARCHES = 2
@@ -43,7 +44,8 @@ class HostWatch:
         self._containers = GrowingContainers()
         self._workers.forget_steps()
         self._high: int | None = None
-        self._is_growing = self._has_waited = False
+        self._is_growing = False
+        self._waits = 0
         self._scan_row = self._episode_row = 0
         self._unexplained = self._unexplained_scans = 0
         self._library_scans = self._library_searches = 0
@@ -77,8 +79,8 @@ class HostWatch:
             or torch_private.profiler_sees_python()
         ):
             return
-        self._has_waited = has_paused and not self._has_waited
-        if self._has_waited:
+        self._waits = self._waits + 1 if has_paused and self._waits < MOST_WAITS else 0
+        if self._waits:
             self.next_row = row + 1
             return
         with self._budget.charged(), collector_paused():
