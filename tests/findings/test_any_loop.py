@@ -34,6 +34,12 @@ def one_library(monkeypatch):
     monkeypatch.setattr("memprof.capture.holders.roots.library_batches", lambda: [["ropes"]])
 
 
+@pytest.fixture(autouse=True)
+def no_old_garbage():
+    """An earlier test's tensors would be freed in the middle of this one's run."""
+    gc.collect()
+
+
 def layer():
     return nn.Linear(128, 128)
 
@@ -44,8 +50,7 @@ def rows():
 
 def problems(prof):
     assert prof.run.to_dict()["notices"] == []
-    # Garbage from earlier tests may be freed during set-up, which looks like a spike.
-    return [f for f in prof.run.findings if f.severity != "note" and f.phase != "setup"]
+    return [finding for finding in prof.run.findings if finding.severity != "note"]
 
 
 def train(model, steps):
