@@ -157,7 +157,7 @@ def _for_a_full_device(facts: OomFacts) -> Advice:
                 Remedy("compute metrics under torch.no_grad()"),
             )
         )
-    in_pass = phase in ("forward", "backward", "eval") and not facts.keeps_outputs
+    in_pass = phase in ("forward", "backward", "eval", "generate") and not facts.keeps_outputs
     if in_pass and size and limit and (facts.figures.requested or 0) > size * limit:
         chunks = Remedy("compute that tensor in chunks")
         return Advice(
@@ -167,7 +167,7 @@ def _for_a_full_device(facts: OomFacts) -> Advice:
             first="Check the sizes on the failing line: a wrong one, or a broadcast such as "
             "[n, 1] against [n], makes such a tensor. They may also be right.",
         )
-    if phase == "eval" or job.shows("generation"):
+    if phase in ("eval", "generate") or job.shows("generation"):
         return for_evaluation(facts)
     if job.trains or phase in ("backward", "optimizer_init", "optimizer_step"):
         return for_training(facts)

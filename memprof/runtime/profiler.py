@@ -31,7 +31,10 @@ from memprof.sources.host import Host
 if TYPE_CHECKING:
     from memprof.capture.recorder import Recorder
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "lightning", "trl")
+_LIBRARIES = (
+    *("torch", "transformers", "accelerate", "peft", "deepspeed", "lightning", "trl"),
+    *("optuna", "pytorch_grad_cam"),  # for their rows in the table of fixes
+)
 
 _active: "Profiler | None" = None
 _lock = threading.RLock()

@@ -6,13 +6,14 @@ import numpy as np
 
 from memprof.analysis.detectors.capacity import is_near_capacity
 from memprof.analysis.detectors.excess import excess_at_spike
+from memprof.analysis.detectors.segments import without_brief_models
 from memprof.analysis.detectors.shapes import most_grown_input
 from memprof.analysis.finding import Finding
 from memprof.common.units import format_size
 from memprof.recording.model import DeviceSeries, Ints, Recording
 from memprof.recording.schema import Batch
 
-PASSES = ("forward", "backward")
+PASSES = ("forward", "backward", "generate")
 LEAST_STEPS = 12
 NEARBY_STEPS = 100
 SPIKE = 1.5  # times the median peak
@@ -26,7 +27,7 @@ def find_batch_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fi
     peaks = series.per_step("peak_allocated", PASSES)
     if len(series) < LEAST_STEPS or peaks.max() <= 0:
         return
-    added = peaks - _lasting_floor(series.floor)
+    added = without_brief_models(recording, peaks - _lasting_floor(series.floor), LEAST_STEPS)
     row = int(np.argmax(added))
     if row == 0 and series.batch_elements[0] <= np.median(series.batch_elements):
         row = 1 + int(np.argmax(added[1:]))  # the first step tunes and compiles kernels

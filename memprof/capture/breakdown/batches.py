@@ -6,7 +6,7 @@ from memprof.capture.core import tensors
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import PEAK
 from memprof.capture.core.stacks import calling_sites, current_stack
-from memprof.capture.phases.machine import Totals
+from memprof.capture.phases.accounts import Totals
 from memprof.capture.phases.model_calls import Inputs
 from memprof.recording import schema
 from memprof.sources.source import Stack
@@ -40,7 +40,8 @@ class BatchWatch:
         return is_large
 
     def write_if_notable(self, totals: Totals) -> None:
-        model_calls = (totals[phase] for phase in ("forward", "backward") if phase in totals)
+        passes = ("forward", "backward", schema.GENERATE)
+        model_calls = (totals[phase] for phase in passes if phase in totals)
         peak = max(
             (values[PEAK] for interval in model_calls for values in interval.values()), default=0
         )

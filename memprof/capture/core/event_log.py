@@ -43,7 +43,10 @@ class EventLog:
 
     def phase_index(self, name: str) -> int:
         if name not in self._phases:
-            if len(self._phases) >= MOST_PHASES:
+            if (
+                name != schema.GENERATE
+                and len(self._phases.keys() - {schema.GENERATE}) >= MOST_PHASES
+            ):
                 self.notice(f"Phase names after the first {MOST_PHASES} are recorded as `other`.")
                 return self._phases["other"]
             self._phases[name] = len(self._phases)
