@@ -46,9 +46,9 @@ def growth_of(
     track: Track, series: DeviceSeries, least_rises: int = LEAST_RISES, of_nodes: bool = False
 ) -> Growth | None:
     """None unless the holder grew up to the end, and not because of larger batches or a move."""
-    counts_up = of_nodes or _rises(_trailing(track.tensors)) >= least_rises
+    counts_up = of_nodes or _rises(trailing(track.tensors)) >= least_rises
     values = track.nodes if of_nodes else track.tensors if counts_up else track.bytes
-    start = len(values) - len(_trailing(values))
+    start = len(values) - len(trailing(values))
     while start + 1 < len(values) and values[start + 1] == values[start]:
         start += 1
     rows, amounts = np.array(track.rows[start:]), np.array(values[start:])
@@ -70,6 +70,12 @@ def growth_of(
         return None
 
     rhythm = _rhythm(rows, amounts, signal)
+    counted_from = 0
+    if rhythm.period is None and rises > LEAST_RISES + 1:
+        # The first rise may be the holder's discovery, with all that it had by then.
+        later = _rhythm(rows[1:], amounts[1:], signal)
+        if later.period is not None and later.period > 1:
+            rhythm, counted_from = later, 1
     if _has_stopped(rows, amounts, rhythm, None if of_nodes else signal, counts_up):
         return None
     if rhythm.period is None and _has_slowed(rows, amounts, rhythm.rises):
@@ -78,7 +84,7 @@ def growth_of(
         per_step = (sizes[-1] - sizes[1]) / (rows[-1] - rows[1])
     else:
         steps = rhythm.rises * rhythm.period if rhythm.period else rows[-1] - rows[0]
-        per_step = (sizes[-1] - sizes[0]) / steps
+        per_step = (sizes[-1] - sizes[counted_from]) / steps
     if per_step <= 0:
         return None
     return Growth(
@@ -86,7 +92,7 @@ def growth_of(
     )
 
 
-def _trailing(values: list[int]) -> list[int]:
+def trailing(values: list[int]) -> list[int]:
     """The values since the last fall."""
     start = len(values) - 1
     while start > 0 and values[start - 1] <= values[start]:
@@ -187,6 +193,8 @@ def _has_stopped(
         return True
     if signal is None:
         return False
+    if len(signal) - 1 > rows[-1]:
+        signal = signal[:-1]  # the last step may have ended only after `main()` returned
     # The total fell this far while the holder did not, so such falls are some other holder's.
     during, after = signal[rows[0] : rows[-1] + 1], signal[rows[-1] :]
     others_fall = int((np.maximum.accumulate(during) - during).max())

@@ -4,7 +4,34 @@ from memprof.analysis.detectors.tracks import Track
 from memprof.common.units import count_of, format_size
 from memprof.recording.model import DeviceSeries
 
+# Holders in C++, which no scan reaches: the cause, and the name to show.
+_NATIVE = {
+    "autocast": ("autocast_cache", "autocast's cache of cast tensors"),
+    "create_graph": ("create_graph", "the cycles that backward(create_graph=True) makes"),
+}
+_BY_START_OF_PATH = {
+    "Out[": (
+        "The notebook keeps each cell's result: end the cell with `;` and free the old ones with "
+        "`%reset -f out`."
+    ),
+    "<unnamed": (
+        "A comprehension or `list()` gathers every result: loop over them instead, and keep only "
+        "what you need of each."
+    ),
+    "<callback": (
+        "A registered method keeps its object alive: call `atexit.unregister` with it when done, "
+        "or register a function that holds a `weakref`."
+    ),
+    "weakref.finalize.": (
+        "A finalizer's callback and arguments must not lead to its object: pass it only plain "
+        "values, or `detach()` it when done."
+    ),
+}
 _BY_TRAIT = {
+    "models": (
+        "Earlier models or their optimizers are still referred to: keep each one's scores or a "
+        "checkpoint on disk, and drop the reference before the next."
+    ),
     "workspace": "cuBLAS keeps a workspace for each stream: make the streams once, and reuse them.",
     "traceback": (
         "Keep the message (`str(error)`), not the exception: its traceback holds every variable "
@@ -21,16 +48,24 @@ _BY_TRAIT = {
 }
 
 
+def holder_name(track: Track) -> str | None:
+    return track.path or next((_NATIVE[t][1] for t in _NATIVE if t in track.traits), None)
+
+
 def leak_cause(track: Track, counts_up: bool) -> str:
     if not track.path:
-        return "unknown_holder"
+        return next((_NATIVE[t][0] for t in _NATIVE if t in track.traits), "unknown_holder")
+    if "graph" in track.traits and track.path.endswith(".grad"):
+        return "create_graph"
     if track.fill is not None:
         return "bound_too_large"
     for trait in (
         "traceback",
+        "itertools_cycle",
         "graph",
         "metric",
         "lru_cache",
+        "models",
         "view",
         "weights",
         "hook",
@@ -46,18 +81,22 @@ def leak_cause(track: Track, counts_up: bool) -> str:
 def leak_fix(track: Track, counts_up: bool, device: str) -> str:
     if not track.path:
         return (
-            "The holder could not be reached from Python: it may be an extension or another "
-            "thread. Start from the allocating line."
+            "The holder could not be reached from Python: it may be an extension or torch's own "
+            "C++. Start from the allocating line."
         )
     if track.fill is not None:
         return "The container is bounded, but will not fit when full: lower its bound."
-    if track.path.startswith("Out["):
-        return (
-            "The notebook keeps each cell's result: end the cell with `;` and free the old ones "
-            "with `%reset -f out`."
-        )
+    if fix := fix_by_path(track.path):
+        return fix
+    if "graph" in track.traits and "hook" in track.traits:
+        return "Register the hook once and `remove()` it when done, and `.detach()` what it keeps."
     if "graph" in track.traits and "traceback" not in track.traits:
         return graph_fix(track)
+    if "models" in track.traits and "<cache>" in track.path:
+        return (
+            "This cache keeps whole models, as results or as `self`: take it off, or give it "
+            "`maxsize=1`."
+        )
     for trait, fix in _BY_TRAIT.items():
         if trait in track.traits:
             return fix
@@ -72,6 +111,10 @@ def leak_fix(track: Track, counts_up: bool, device: str) -> str:
     if _is_cache(track):
         return "Bound the dict, evicting old keys, or recompute the value instead of keeping it."
     return f"{keep}, or bound the list.{moves}"
+
+
+def fix_by_path(path: str) -> str | None:
+    return next((fix for start, fix in _BY_START_OF_PATH.items() if path.startswith(start)), None)
 
 
 def _is_cache(track: Track) -> bool:

@@ -8,7 +8,7 @@ from memprof.capture.core.error_boundary import ErrorBoundary
 from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import PEAK, Meter
 from memprof.capture.core.stacks import calling_sites, current_stack
-from memprof.capture.phases.machine import Totals
+from memprof.capture.phases.accounts import Totals
 from memprof.capture.phases.model_calls import Inputs
 from memprof.capture.samples.loaders import LoaderWatch
 from memprof.capture.samples.naming import samples_of
@@ -62,7 +62,8 @@ class BatchWatch:
         return self._run(self._samples_at_failure, phase, shapes)
 
     def write_if_notable(self, totals: Totals) -> None:
-        model_calls = (totals[phase] for phase in ("forward", "backward") if phase in totals)
+        passes = ("forward", "backward", schema.GENERATE)
+        model_calls = (totals[phase] for phase in passes if phase in totals)
         peak = max(
             (values[PEAK] for interval in model_calls for values in interval.values()), default=0
         )
