@@ -153,10 +153,15 @@ def test_autocast_around_the_whole_loop(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_backward_with_create_graph(tmp_path):
-    model = layer().requires_grad_(False)
+    model, leaked = layer().requires_grad_(False), []
     with memprof.profile(tmp_path) as prof:
         for _ in range(30):
-            model(rows().requires_grad_()).square().sum().backward(create_graph=True)
+            inputs = rows().requires_grad_()
+            leaked.append(weakref.ref(inputs))
+            model(inputs).square().sum().backward(create_graph=True)
+    for inputs in [reference() for reference in leaked]:
+        if inputs is not None:
+            inputs.grad = None  # or they would outlive this test
     (leak,) = problems(prof)
     assert leak.cause == "create_graph" and "torch.autograd.grad" in leak.fix
 
