@@ -140,7 +140,7 @@ if sys.argv[1:]:
 """
 
 
-def test_the_gate(python, tmp_path):
+def test_the_gate(python, tmp_path, capfd):
     from memprof.api.gate import Gate
 
     (tmp_path / "train.py").write_text(LEAKS_ON_A_THREAD)
@@ -152,6 +152,7 @@ def test_the_gate(python, tmp_path):
     assert memprof.load(tmp_path).to_dict()["steps"] == 30
     (recording,) = tmp_path.glob("memprof-runs/*.memprof")
     assert Gate.parse("eval_spike, oom", "2.1MiB").reasons_to_fail(recording) == []
+    assert capfd.readouterr().err == "memprof: eval_spike was not checked: no evaluation ran\n"
     assert python(*gate, "train.py", "9", profiled=True)[0] == 9
 
 

@@ -71,10 +71,9 @@ class Gate:
 
     def say_what_was_not_checked(self, analysis: "Analysis") -> None:
         """It passes, but not in silence."""
-        checks = analysis.to_dict().get("checks", {}) if self.kinds and analysis.steps else {}
-        for kind in sorted(self.kinds & checks.keys()):
-            if checks[kind]["state"] == "not_checked":
-                warn(f"{kind} was not checked: {checks[kind]['reason']}")
+        for kind in sorted(self.kinds) if analysis.steps else ():
+            if (check := analysis.checks[kind]).state == "not_checked":
+                warn(f"{kind} was not checked: {check.reason}")
 
 
 def _whole_run(recording: Path) -> "Analysis | None":

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.jit import is_tracing as is_jit_tracing
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -65,6 +66,7 @@ class Hooks:
         after = register_optimizer_step_post_hook(self._hook(self._optimizer_ends))
         self._patches.on_undo(after.remove)
         self._replays.install(self._patches)
+        self._patches.wrap(torch.utils, "swap_tensors", self._wrap_swap)
         # Nothing else fires while a model is loaded, and the process may not survive that.
         if hasattr(torch.nn.Module, torch_private.MODULE_MOVE):
             self._patches.wrap(torch.nn.Module, torch_private.MODULE_MOVE, self._wrap_move)
@@ -82,7 +84,7 @@ class Hooks:
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or hooks._passing or hooks._boundary.stopped or is_compiling():
                 return original(self, *args, **kwargs)
-            if hooks._thread not in (None, threading.get_ident()):
+            if hooks._thread not in (None, threading.get_ident()) or is_jit_tracing():
                 return original(self, *args, **kwargs)
             outermost, wants_end, sampled, output = hooks._inside is None, False, False, None
             try:
@@ -113,7 +115,7 @@ class Hooks:
         @functools.wraps(original)
         @never_compiled
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self._boundary.stopped:
+            if is_compiling() or self._boundary.stopped or is_jit_tracing():
                 return original(*args, **kwargs)
             if self._inside == threading.get_ident() or self._in_backward:
                 if self._in_backward and args:  # a reentrant checkpoint's own graph
@@ -144,6 +146,15 @@ class Hooks:
             return module
 
         return move
+
+    def _wrap_swap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        @never_compiled
+        def swap_tensors(*args: Any, **kwargs: Any) -> Any:
+            self._boundary.run(self._machine.release_weight)  # torch refuses one with a weakref
+            return original(*args, **kwargs)
+
+        return swap_tensors
 
     def _weights_hook(self) -> Callable[..., None]:
         @never_compiled

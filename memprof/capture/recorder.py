@@ -206,6 +206,9 @@ class Recorder:
         self._note_peaks(totals)
         for phase, interval in totals.items():
             self._trace(self.peaks.between_steps, phase, interval)
+            if phase != "eval":
+                for values in interval.values():
+                    self.leak_scanner.alerts.phase_ended(phase, values[PEAK])
         for phase in totals.keys() & {"log", "save"}:
             self.breakdown.between_steps(phase, totals[phase], {})
 

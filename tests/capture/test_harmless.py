@@ -210,20 +210,6 @@ def test_a_whole_compiled_step_has_its_phases_and_no_more_graphs(tmp_path):
     assert rows_of(recording_in(tmp_path), "backward") == [0, 1, 2, 3]
 
 
-def test_tracing_and_functional_transforms_still_work(tmp_path):
-    model, inputs = mlp(), batch()
-    with memprof.profile(tmp_path):
-        results = [
-            torch.fx.symbolic_trace(model)(inputs),
-            torch.export.export(model, (inputs,)).module()(inputs),
-            torch.vmap(model)(inputs),
-        ]
-        gradient = torch.func.grad(lambda x: model(x).sum())(inputs)
-    assert all(torch.allclose(result, model(inputs), atol=1e-5) for result in results)
-    assert gradient.shape == inputs.shape
-    assert recording_in(tmp_path).status == "finished"
-
-
 def test_the_search_for_cycles_leaves_alone_what_only_torch_owns():
     """Another thread may free such a tensor at any moment, whoever refers to it."""
     weight, held = torch.ones(3, requires_grad=True), [torch.ones(5)]

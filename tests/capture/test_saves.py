@@ -1,5 +1,6 @@
 """Saving is a phase of its own, and leaves the phases around it as they were."""
 
+import contextlib
 import copy
 import pickle
 import subprocess
@@ -166,6 +167,18 @@ def test_a_copy_made_to_be_saved_is_a_spike(tmp_path, copies):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("phase", ["setup", "log", "save"])
+def test_a_spike_between_steps_is_told_while_the_run_goes_on(tmp_path, model, optimizer, phase):
+    told = []
+    with memprof.profile(tmp_path, on_finding=told.append) as prof:
+        if phase != "setup":
+            train(model, optimizer, 10)
+        with contextlib.nullcontext() if phase == "setup" else prof.phase(phase):
+            torch.ones(2**23).sum()
+        train(model, optimizer, 4)
+        assert [(finding.kind, finding.phase) for finding in told] == [("phase_spike", phase)]
+
+
 def test_no_library_that_saves_is_imported_for_the_user(tmp_path):
     program = (
         "import sys, torch, memprof\n"

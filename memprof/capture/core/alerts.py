@@ -29,10 +29,22 @@ class Alerts:
         self._due_row: int | None = None
         self._rss: int | None = None
         self._retries = 0
+        self._phase_peaks: dict[str, int] = {}
+        self._unjudged_between = 0
+
+    def phase_ended(self, phase: str, peak: int) -> None:
+        """One outside any step. The next step shows whether training needs as much."""
+        if peak > SPIKE * self._phase_peaks.get(phase, 0):
+            self._phase_peaks[phase] = peak
+            self._unjudged_between = max(self._unjudged_between, peak)
 
     def step_ended(self, peak: int, highest_before: int, retries: int, rss: int) -> None:
         if self._event_log.rows > 2 and peak > SPIKE * highest_before:
             self._review_in(STEPS_AFTER_SPIKE)
+        if self._unjudged_between and self._event_log.rows >= 2:
+            if self._unjudged_between > SPIKE * max(peak, highest_before):
+                self._review_in(0)
+            self._unjudged_between = 0
         if self._rss is None or self._event_log.rows <= 2:
             self._rss = rss
         if retries > 2 * self._retries or rss - self._rss > max(HOST_GROWTH, self._rss // 20):

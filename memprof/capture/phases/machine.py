@@ -198,7 +198,12 @@ class PhaseMachine(PhaseAccounts):
         if self._counted_passes:
             self._counted_passes = False
             self._listener.passes_were_not_steps()
-        self._updated = True
+        if not self._updated:
+            self._updated = True
+            self.release_weight()
+
+    def release_weight(self) -> None:
+        self._unmarked.release_weight()
 
     def enter(self, name: str, entry: str = "evaluate") -> None:
         if self._named[-1:] == [name] and name != "eval":

@@ -45,6 +45,10 @@ class UnmarkedSteps:
             self._weight = None if weight is None else weakref.ref(weight)
         self._weight_version = torch_private.version_of(weight)
 
+    def release_weight(self) -> None:
+        """The next backward picks one again."""
+        self._weight = None
+
     def step_ended(self) -> None:
         self._backward_in_step = False
 
