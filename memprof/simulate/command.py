@@ -105,7 +105,7 @@ def _assumed_of(card: GpuSpec) -> list[str]:
     too_old = f"torch's CUDA 13 build cannot run on a real {card.name}: use a CUDA 12 build there."
     return [
         *card.caveats,
-        *[too_old] * (card.capability < (7, 5)),
+        *[too_old] * (card.capability < (7, 5) and null_driver.cuda_release() == "13"),
         f"The CUDA context takes {format_size(TYPICAL_CONTEXT)}. A real one takes from "
         f"{format_size(SMALLEST_CONTEXT)}, and NCCL adds about {format_size(NCCL_BUFFERS)}.",
     ]

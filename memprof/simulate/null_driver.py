@@ -15,7 +15,7 @@ from memprof.oom.limits import TYPICAL_CONTEXT
 from memprof.planning.cards import GpuSpec
 from memprof.simulate.blocks import MOST_GPUS
 
-CUDA_RELEASE = "13"
+CUDA_RELEASES = ("12", "13")
 # The one library is found under each name that torch, Triton and pynvml look for.
 _LIBRARY_NAMES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
 
@@ -24,9 +24,9 @@ def why_unavailable() -> str | None:
     """What this machine lacks to run on the null driver, if anything."""
     if sys.platform != "linux":
         return "the null driver needs Linux"
-    if _cuda_release() != CUDA_RELEASE:
-        has = f", not CUDA {_cuda_release()}" if _cuda_release() else ""
-        return f"the null driver needs torch's CUDA {CUDA_RELEASE} build{has}"
+    if cuda_release() not in CUDA_RELEASES:
+        has = f", not CUDA {cuda_release()}" if cuda_release() else ""
+        return f"the null driver needs torch's CUDA {' or '.join(CUDA_RELEASES)} build{has}"
     if _library() is None:
         return "the null driver was not built: install memprof where there is a C compiler"
     return None
@@ -73,7 +73,7 @@ def _library() -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def _cuda_release() -> str | None:
+def cuda_release() -> str | None:
     """From torch's version file: importing torch would bind it to the real driver."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:

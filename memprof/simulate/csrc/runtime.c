@@ -1,6 +1,7 @@
 /* The CUDA runtime: errors, devices and kernels. No kernel ever runs. */
 #include <dlfcn.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "runtime.h"
 
@@ -40,35 +41,24 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
     return SUCCESS;
 }
 
+int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flags, int *status) {
+    return cudaGetDriverEntryPointByVersion(name, function, VERSION, flags, status);
+}
+
 /* ---- Devices ---- */
 
-/* cudaDeviceProp in CUDA 13. */
-typedef struct {
-    char name[256];
-    unsigned char uuid[16];
-    char unused_1[16];
-    size_t memory, shared_per_block;
-    int registers_per_block, warp_size;
-    size_t unused_2;
-    int threads_per_block, block_limits[3], grid_limits[3];
-    size_t unused_3;
-    int major, minor;
-    char unused_4[16];
-    int multiprocessors;
-    char unused_5[180];
-    int pci_bus;
-    char unused_6[16];
-    int unified_addressing, unused_7, l2_cache, unused_8, threads_per_multiprocessor;
-    char unused_9[16];
-    size_t shared_per_multiprocessor;
-    int registers_per_multiprocessor;
-    char unused_10[36];
-    size_t most_shared_per_block;
-    char unused_11[8];
-    int blocks_per_multiprocessor;
-    char unused_12[316];
-} Properties;
-_Static_assert(sizeof(Properties) == 1008, "the size of cudaDeviceProp");
+/* cudaDeviceProp. CUDA 13 dropped some fields from it, so the later ones have two offsets. */
+enum { CUDA_12, CUDA_13 };
+enum { NAME_BYTES = 256, UUID_END = 271, MEMORY = 288 };
+static const int PROPERTIES_BYTES[] = {1032, 1008}, PCI_BUS[] = {584, 568};
+static const struct {
+    int attribute, offset[2];
+} PROPERTIES[] = {
+    {1, {320, 320}},  {2, {324, 324}},  {3, {328, 328}},  {4, {332, 332}},  {5, {336, 336}},
+    {6, {340, 340}},  {7, {344, 344}},  {8, {296, 296}},  {10, {308, 308}}, {12, {304, 304}},
+    {16, {388, 384}}, {38, {616, 596}}, {39, {624, 604}}, {41, {604, 588}}, {75, {360, 360}},
+    {76, {364, 364}}, {81, {640, 624}}, {82, {648, 632}}, {97, {696, 672}}, {106, {712, 688}},
+};
 
 static int is_device(int device) { return device >= 0 && device < card_count(); }
 
@@ -86,31 +76,26 @@ int cudaSetDevice(int device) {
     return SUCCESS;
 }
 
-int cudaGetDeviceProperties(Properties *properties, int device) {
+static int describe(char *properties, int device, int release) {
     if (!is_device(device)) return fail(INVALID_DEVICE);
-    *properties = (Properties){
-        .uuid[15] = device, /* nvml.c finds the card by this */
-        .memory = card_bytes(),
-        .threads_per_block = card_attribute(1),
-        .block_limits = {card_attribute(2), card_attribute(3), card_attribute(4)},
-        .grid_limits = {card_attribute(5), card_attribute(6), card_attribute(7)},
-        .shared_per_block = card_attribute(8),
-        .warp_size = card_attribute(10),
-        .registers_per_block = card_attribute(12),
-        .multiprocessors = card_attribute(16),
-        .l2_cache = card_attribute(38),
-        .threads_per_multiprocessor = card_attribute(39),
-        .unified_addressing = card_attribute(41),
-        .major = card_attribute(75),
-        .minor = card_attribute(76),
-        .shared_per_multiprocessor = card_attribute(81),
-        .registers_per_multiprocessor = card_attribute(82),
-        .most_shared_per_block = card_attribute(97),
-        .blocks_per_multiprocessor = card_attribute(106),
-        .pci_bus = device,
-    };
-    snprintf(properties->name, sizeof properties->name, "%s", card_name());
+    memset(properties, 0, PROPERTIES_BYTES[release]);
+    snprintf(properties, NAME_BYTES, "%s", card_name());
+    properties[UUID_END] = device; /* nvml.c finds the card by this */
+    *(size_t *)(properties + MEMORY) = card_bytes();
+    *(int *)(properties + PCI_BUS[release]) = device;
+    /* A few are size_t. On a little-endian machine, their first half is enough. */
+    for (size_t at = 0; at < sizeof PROPERTIES / sizeof *PROPERTIES; at++)
+        *(int *)(properties + PROPERTIES[at].offset[release]) =
+            card_attribute(PROPERTIES[at].attribute);
     return SUCCESS;
+}
+
+int cudaGetDeviceProperties(char *properties, int device) {
+    return describe(properties, device, CUDA_13);
+}
+
+int cudaGetDeviceProperties_v2(char *properties, int device) {
+    return describe(properties, device, CUDA_12);
 }
 
 int cudaDeviceGetAttribute(int *value, int attribute) {

@@ -80,6 +80,12 @@ int cudaStreamGetCaptureInfo(void *stream, int *status, uint64_t *id, void **gra
     return SUCCESS;
 }
 
+/* CUDA 12's. */
+int cudaStreamGetCaptureInfo_v2(void *stream, int *status, uint64_t *id, void **graph,
+                                void **dependencies, size_t *count) {
+    return cudaStreamGetCaptureInfo(stream, status, id, graph, dependencies, NULL, count);
+}
+
 static int create(void **handle) {
     use_context(current_device());
     *handle = new_handle();
@@ -91,6 +97,7 @@ int cudaStreamCreateWithFlags(void **stream) { return create(stream); }
 int cudaStreamCreateWithPriority(void **stream) { return create(stream); }
 int cudaEventCreate(void **event) { return create(event); }
 int cudaEventCreateWithFlags(void **event) { return create(event); }
+int cudaGraphInstantiate(void **runnable) { return create(runnable); }
 int cudaGraphInstantiateWithFlags(void **runnable) { return create(runnable); }
 int cudaUserObjectCreate(void **object) { return create(object); }
 
