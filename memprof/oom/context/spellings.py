@@ -89,7 +89,7 @@ SWITCHES = [
     Switch("engine_sleep", r"sleep_level", r"[12]"),
     Switch("engine_sleep", r"enable_memory_saver|unsloth_vllm_standby", off=None),
     Switch("engine_server", r"vllm_mode", r"server", r"colocate"),
-    Switch("eager", r"(?:vllm_)?enforce_eager|disable_cuda_graph"),
+    Switch("eager", r"(?:vllm_)?enforce_eager|disable_(?:decode_)?cuda_graph"),
     Switch("8bit_cache", r"kv_cache_dtype", r"fp8\w*", r"auto"),
 ]  # fmt: skip
 

@@ -261,7 +261,7 @@ TOOLS = [
             "engine_sequences": "--max-running-requests",
             "engine_tokens": "--chunked-prefill-size",
             "engine_parallel": "--tp-size",
-            "eager": "--disable-cuda-graph",
+            "eager": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
             "8bit_cache": "--kv-cache-dtype fp8_e5m2",
             "quantized": "--quantization fp8",
             "weight_offload": "--cpu-offload-gb",
