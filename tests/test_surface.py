@@ -26,7 +26,7 @@ PARAMETERS = {
     "MemProfCallback": "output_dir on_finding",
     "MemProfLightningCallback": "output_dir on_finding",
     "load": "folder",
-    "plan": f"model gpu {PLAN_OPTIONS}",
+    "plan": f"model gpu search {PLAN_OPTIONS}",
     "profile": "output_dir on_finding",
 }
 FLAGS = {
@@ -36,7 +36,7 @@ FLAGS = {
     "watch": "",
     "compare": "--json",
     "explain": "--model --json",
-    "plan": "--gpu --json " + " ".join(f"--{o.replace('_', '-')}" for o in PLAN_OPTIONS.split()),
+    "plan": "--gpu --json --no-search " + " ".join(f"--{o.replace('_', '-')}" for o in PLAN_OPTIONS.split()),
 }
 
 

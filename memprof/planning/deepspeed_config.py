@@ -22,7 +22,7 @@ _COUNTS = {
 
 def read(path: str) -> Config:
     try:
-        config = json.loads(Path(path).expanduser().read_text())
+        config = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise InputError(f"cannot read the DeepSpeed config {path}: {error.strerror}") from None
     except ValueError as error:
