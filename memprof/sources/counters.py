@@ -38,22 +38,31 @@ class Counters:
         self, stats: Stats, resets_peak: bool, sees_peaks: bool, skips_retries: bool = False
     ) -> Reading:
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        now, requested = allocated["current"], stat(stats, "requested_bytes", "current")
-        blocks = stat(stats, "allocation", "current")
+        now = allocated["current"]
+        try:
+            requested = stats["requested_bytes"]["all"]["current"]
+            active = stats["active_bytes"]["all"]["current"]
+            counts = stats["allocation"]["all"]
+            blocks, allocations = counts["current"], counts["allocated"]
+        except KeyError:  # other accelerators keep fewer
+            requested, active = stat(stats, "requested_bytes", "current"), now
+            blocks = stat(stats, "allocation", "current")
+            allocations = max(stat(stats, "allocation", "allocated"), 0)
         if requested <= 0 < now:  # some allocators, such as cudaMallocAsync, leave these at 0
             requested, blocks = now, blocks or UNKNOWN
-        else:
+        elif active > now or requested < 0:
             # A block that was freed after `record_stream` is still active, and still requested,
             # until that stream has caught up.
-            requested = max(requested - max(stat(stats, "active_bytes", "current") - now, 0), 0)
-        self.last = Reading(
+            requested = max(requested - (active - now), 0)
+        figures = (
             now,
             reserved["current"],
             requested,
             allocated["peak"] if sees_peaks else UNKNOWN,
             reserved["peak"] if sees_peaks else UNKNOWN,
             blocks,
-            self._allocations.update(max(stat(stats, "allocation", "allocated"), 0), resets_peak),
+            self._allocations.update(allocations, resets_peak),
             self._retries.update(stats.get("num_alloc_retries", 0), resets_peak, skips_retries),
         )
+        self.last = tuple.__new__(Reading, figures)  # its own constructor is Python code
         return self.last

@@ -91,7 +91,7 @@ class CudaDevices:
     def watches_trials(self) -> bool:
         """While `cudnn.benchmark` is on, keeps the allocator's events, which show its trials."""
         is_on = torch.backends.cudnn.benchmark and self.native and self.sees_peaks
-        if not on_heartbeat_thread():
+        if is_on != self.history.wants_events and not on_heartbeat_thread():
             self.history.keep_events(is_on)
         return is_on
 
@@ -200,7 +200,7 @@ class CudaSource:
         if trials is not None and had_trials:
             now = self._without_trials(now, stats, trials)
         self.trials = Trials(stats) if self.devices.watches_trials() else None
-        return self._with_graph_pools(now)
+        return self._with_graph_pools(now) if self.devices.graphs.unallocated else now
 
     def trace(self, on: bool) -> None:
         if self.devices.native:
@@ -251,7 +251,8 @@ class CudaSource:
         before, self._stats = self._counters.last.blocks, stats
         now = self._counters.reading(stats, resets_peak, self.devices.sees_peaks, skips_retries)
         rise = now.blocks - before if self._is_tracing or self._keeps_trace else 0
-        self.blocks_with_stacks = max(min(self.blocks_with_stacks + rise, now.blocks), 0)
+        if rise or self.blocks_with_stacks > now.blocks:
+            self.blocks_with_stacks = max(min(self.blocks_with_stacks + rise, now.blocks), 0)
         return now
 
     def _with_graph_pools(self, now: Reading) -> Reading:

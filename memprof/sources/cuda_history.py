@@ -24,7 +24,7 @@ class MemoryHistory:
 
     def __init__(self) -> None:
         self._wanted = self._ours = _OFF  # stacks, and how many events
-        self._stacks = self._events = False  # each has its own user
+        self._stacks = self.wants_events = False  # each has its own user
         self._trace = 0  # events, with stacks
         self._switching = False
         self._patches = Patches()
@@ -42,7 +42,7 @@ class MemoryHistory:
         self._update()
 
     def keep_events(self, on: bool) -> None:
-        self._events = on
+        self.wants_events = on
         self._update()
 
     def keep_trace(self, on: bool, whole_step: bool) -> None:
@@ -54,7 +54,7 @@ class MemoryHistory:
         if on_heartbeat_thread() and self._ours != _OFF:  # the switch takes the allocator's lock
             gc.callbacks.append(self._stop_on_main_thread)
         else:
-            self._stacks, self._events, self._trace = False, False, 0
+            self._stacks, self.wants_events, self._trace = False, False, 0
             self._update()
 
     def _stop_on_main_thread(self, stage: str, info: dict[str, int]) -> None:
@@ -63,7 +63,10 @@ class MemoryHistory:
             self.stop()
 
     def _update(self) -> None:
-        wanted = (self._stacks or self._trace > 0, max(self._events * MOST_EVENTS, self._trace))
+        wanted = (
+            self._stacks or self._trace > 0,
+            max(self.wants_events * MOST_EVENTS, self._trace),
+        )
         if wanted == self._wanted:
             return
         if self._wanted == _OFF:

@@ -21,15 +21,15 @@ class HostReading(NamedTuple):
 class _Layout(NamedTuple):
     limit: str
     usage: str
-    cache_keys: tuple[str, ...]
+    cache_keys: tuple[bytes, ...]
     events: str
 
 
-_V2 = _Layout("memory.max", "memory.current", ("inactive_file", "active_file"), "memory.events")
+_V2 = _Layout("memory.max", "memory.current", (b"inactive_file", b"active_file"), "memory.events")
 _V1 = _Layout(
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
-    ("total_inactive_file", "total_active_file"),
+    (b"total_inactive_file", b"total_active_file"),
     "memory.oom_control",
 )
 
@@ -38,14 +38,14 @@ class Host:
     """This process's memory, and the machine's or container's."""
 
     def __init__(self, root: Path = Path("/")) -> None:
-        self._root = root
+        self._vmstat = str(root / "proc/vmstat")
         self._process = psutil.Process()
         self.limit: int = psutil.virtual_memory().total
-        self._group: tuple[Path, _Layout] | None = None
+        self._group: tuple[str, _Layout] | None = None
         for folder, layout in _own_groups(root):
             limit = _number(folder / layout.limit)
             if limit is not None and limit < self.limit:
-                self.limit, self._group = limit, (folder, layout)
+                self.limit, self._group = limit, (str(folder), layout)
 
     def rss(self) -> int:
         status = _status()
@@ -72,20 +72,24 @@ class Host:
         """Use leaves out the page cache, which the kernel drops before it kills anything."""
         if self._group is not None:
             folder, layout = self._group
-            usage = _number(folder / layout.usage)
+            usage = _number(f"{folder}/{layout.usage}")
             if usage is not None:
-                stat = _text(folder / "memory.stat")
+                stat = _read(f"{folder}/memory.stat")
                 used = max(usage - sum(_count(stat, key) or 0 for key in layout.cache_keys), 0)
-                kills = _count(_text(folder / layout.events), "oom_kill")
+                kills = _count(_read(f"{folder}/{layout.events}"), b"oom_kill")
                 return HostReading(used, self.limit, kills)
+        kills = _count(_read(self._vmstat), b"oom_kill")
+        if figures := _read("/proc/meminfo"):  # psutil parses every line, at ten times the cost
+            total, available = _kib(figures, b"MemTotal:"), _kib(figures, b"MemAvailable:")
+            if 0 < available <= total:
+                return HostReading(total - available, total, kills)
         machine = psutil.virtual_memory()
-        kills = _count(_text(self._root / "proc/vmstat"), "oom_kill")
         return HostReading(machine.total - machine.available, machine.total, kills)
 
 
 def process_memory(pid: int) -> tuple[int, int] | None:
     """Another process's private bytes, and its anonymous ones, shared with a parent or not."""
-    rollup = _text(Path(f"/proc/{pid}/smaps_rollup")).encode()
+    rollup = _read(f"/proc/{pid}/smaps_rollup")
     return (_kib(rollup, b"Private_Dirty:"), _kib(rollup, b"Anonymous:")) if rollup else None
 
 
@@ -118,14 +122,7 @@ def _mallinfo() -> Any:
 
 def _status() -> bytes:
     """A fraction of psutil's cost, and this is read at every step. Empty without /proc."""
-    try:
-        descriptor = os.open("/proc/self/status", os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, 16384)
-    finally:
-        os.close(descriptor)
+    return _read("/proc/self/status")
 
 
 def _kib(status: bytes, key: bytes) -> int:
@@ -145,7 +142,7 @@ def address_space_limit() -> int | None:
 def _own_groups(root: Path) -> list[tuple[Path, _Layout]]:
     """The process's memory cgroups and their ancestors, any of which may hold the limit."""
     groups = []
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in os.fsdecode(_read(root / "proc/self/cgroup")).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             mount, layout = root / "sys/fs/cgroup", _V2
@@ -158,19 +155,24 @@ def _own_groups(root: Path) -> list[tuple[Path, _Layout]]:
     return groups
 
 
-def _text(path: Path) -> str:
+def _read(path: str | Path) -> bytes:
+    """One of the kernel's small files. A file object would double the cost of a heartbeat."""
     try:
-        return path.read_text()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 16384), b""))
+        finally:
+            os.close(descriptor)
     except OSError:
-        return ""
+        return b""
 
 
-def _number(path: Path) -> int | None:
-    text = _text(path).strip()
+def _number(path: str | Path) -> int | None:
+    text = _read(path).strip()
     return int(text) if text.isdigit() else None
 
 
-def _count(table: str, key: str) -> int | None:
+def _count(table: bytes, key: bytes) -> int | None:
     """One figure from a file of `key value` lines. Parsing them all would cost a millisecond."""
-    value = f"\n{table}".partition(f"\n{key} ")[2].partition("\n")[0].strip()
+    value = (b"\n" + table).partition(b"\n%s " % key)[2].partition(b"\n")[0].strip()
     return int(value) if value.isdigit() else None

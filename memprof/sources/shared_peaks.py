@@ -76,7 +76,7 @@ class SharedPeaks:
             stats = read(device)
             reset(device)
             _carry(self._users.setdefault(device, {}), stats)
-            return _raise_to(self._ours.pop(device, None), stats)
+            return _raise_to(self._ours.pop(device, None), stats) if self._ours else stats
 
     def _users_stats(self, real: Callable[[int], Stats]) -> Callable[[int], Stats]:
         installed = self._real

@@ -60,6 +60,7 @@ class Meter:
         self.watched: dict[int, Source] = {}
         self.latest: dict[int, Reading] = {}
         self.host_index: int | None = None
+        self.has_gpu = False
         self._event_log = event_log
         self._host_limit = host_limit
         self._count_tensors = count_tensors
@@ -78,13 +79,10 @@ class Meter:
             self.close()
             raise
 
-    @property
-    def has_gpu(self) -> bool:
-        return any(source is not self._cpu for source in self.sources.values())
-
     def find_gpus(self, in_use: Iterable[str] = ()) -> None:
         for source in self._gpus.new_sources(in_use):
             self._add(source)
+            self.has_gpu = True
             if not self._cpu_has_model and not self._event_log.rows:
                 self._stop_cpu()
         if self._gpus.shortfall:
@@ -204,7 +202,7 @@ class Meter:
         if self._host is not None:
             self._host.close()
         self._gpus.close()
-        self.sources, self.watched = {}, {}
+        self.sources, self.watched, self.has_gpu = {}, {}, False
 
     def _add(self, source: Source) -> None:
         index = self._event_log.device_index(source.name)

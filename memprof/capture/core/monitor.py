@@ -143,7 +143,7 @@ class Monitor:
         seconds_left = (host.limit - host.used) / _FASTEST_GROWTH
         self._pause = min(max(seconds_left, FASTEST_BEAT_SECONDS), BEAT_SECONDS)
         self._heartbeat.rss, self._heartbeat.host_used = self._host.rss(), host.used
-        self._write_if_news(HostSample(self._heartbeat.rss, *host, self._host.shared_rss()))
+        self._write_if_news(HostSample(self._heartbeat.rss, *host))
 
     def _sample_driver(self) -> None:
         """NVML's figures count once a later reading shows that the reserve had not changed."""
@@ -169,6 +169,7 @@ class Monitor:
             is_due = time.monotonic() - self._host_written_at > 60
             if level < self._highest_host + step and not (has_moved and is_due):
                 return
+        sample.shared = self._host.shared_rss()
         self._last_host, self._host_written_at = dataclasses.replace(sample), time.monotonic()
         self._highest_host = max(self._highest_host, level)
         self._event_log.event_for_report(sample)

@@ -39,6 +39,7 @@ class PhaseAccounts:
         self._listener = listener
         self._totals: Totals = {}
         self._named: list[str] = []
+        self._name: str | None = None  # the innermost of those, or else an interruption
         self._model_calls: ModelCalls | None = None
         self._optimizer: Interval | None = None
         self._optimizer_is_new = False
@@ -57,10 +58,6 @@ class PhaseAccounts:
     def _training_seen(self) -> bool:
         return self._updated or self._unmarked.backward_seen or self._unmarked.training_is_coming
 
-    @property
-    def _name(self) -> str | None:
-        return self._named[-1] if self._named else self._interruption
-
     def interrupt(self, phase: str) -> bool:
         """True if `resume` must follow. Model calls stay open: an evaluation may go on."""
         is_busy = self._name is not None or self._in_backward or self._optimizer is not None
@@ -68,6 +65,7 @@ class PhaseAccounts:
             return False
         self._add_to_phase()
         self._interruption, self._interrupted_calls = phase, self._model_calls
+        self._rename()
         self._announce()
         return True
 
@@ -76,7 +74,11 @@ class PhaseAccounts:
         if self._model_calls is not self._interrupted_calls:
             self._close_model_calls()
         self._interruption = self._interrupted_calls = None
+        self._rename()
         self._announce()
+
+    def _rename(self) -> None:
+        self._name = self._named[-1] if self._named else self._interruption
 
     def _add_to_phase(self, ends_step: bool = False) -> Interval:
         interval = self._meter.read_and_reset_peak(ends_step)
@@ -100,8 +102,10 @@ class PhaseAccounts:
             self._totals[phase] = interval
 
     def _unnamed_phase(self) -> str:
-        if self._model_calls is not None:
-            return self._model_calls.phase(self._training_seen)
+        if (calls := self._model_calls) is not None:
+            if calls.mode == "train":
+                return calls.label or "forward"
+            return calls.phase(self._training_seen)
         if self._in_backward:
             return "backward"
         if self._optimizer is not None:

@@ -146,7 +146,8 @@ class PhaseMachine(PhaseAccounts):
         self._announce()
 
     def optimizer_begins(self, optimizer: Any, has_state: bool) -> None:
-        self.training_begins()
+        if not self._updated or self._counted_passes:
+            self.training_begins()
         self.updates += 1
         self._models.stepped(optimizer, self._listener.rows)
         if self._in_backward:
@@ -215,6 +216,7 @@ class PhaseMachine(PhaseAccounts):
         if name == "eval" and name not in self._named:
             self._listener.call_repeats(name)
         self._named.append(name)
+        self._rename()
         if name == "eval":
             self._model_calls = ModelCalls("no_gradients", dict(self._meter.latest), "eval", entry)
         self._announce()
@@ -228,6 +230,7 @@ class PhaseMachine(PhaseAccounts):
         self._add_to_phase()
         while self._named.pop() != name:
             pass
+        self._rename()
         if self._model_calls is not None and (name == "eval" or not self._model_calls.entry):
             self._close_model_calls()
             if "eval" in self._named:
