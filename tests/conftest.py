@@ -15,6 +15,9 @@ pytest_plugins = ["null_gpu.plugin"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # No verdict may hang on the machine's speed, here or in a subprocess.
 os.environ["MEMPROF_NO_TIME_LIMITS"] = "1"
+# Hundreds of subprocesses would each compile memprof again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/quick_exit")])
 )
@@ -79,6 +82,13 @@ def own_environment():
     """Older Trainers put settings such as bf16 into the environment, for every later process."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hides libraries, and what earlier files left, from the collector and so from the profiler."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -45,7 +45,8 @@ def spent_budget(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_libraries(monkeypatch):
-    """They hold nothing here, and a test process has loaded many."""
+    """They hold nothing here, and a test process has loaded many, and all the other tests."""
+    monkeypatch.setattr("memprof.capture.holders.roots.module_namespaces", lambda: [globals()])
     monkeypatch.setattr("memprof.capture.holders.roots.library_batches", lambda: [[]])
 
 
