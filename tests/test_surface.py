@@ -36,7 +36,8 @@ FLAGS = {
     "watch": "",
     "compare": "--json",
     "explain": "--model --json",
-    "plan": "--gpu --json --no-search " + " ".join(f"--{o.replace('_', '-')}" for o in PLAN_OPTIONS.split()),
+    "plan": "--gpu --json --no-search "
+    + " ".join(f"--{o.replace('_', '-')}" for o in PLAN_OPTIONS.split()),
 }
 
 

@@ -12,9 +12,12 @@ FORWARD, BACKWARD, EVAL = map(schema.PHASES.index, ("forward", "backward", "eval
 
 
 class SimulatedRun:
-    """Looks come at the profiler's densest spacing, so every holder gets its chance to alarm."""
+    """Scans come at the profiler's densest spacing, so every holder gets its chance to alarm."""
 
-    def __init__(self, state=14 * GIB, capacity=80 * GIB, name="cuda:0", settings=None):
+    def __init__(
+        self, state=14 * GIB, capacity=80 * GIB, name="cuda:0", settings=None, scan_every=None
+    ):
+        self._scan_every = scan_every
         self.state, self.steps, self.rss, self.retries, self.cache = state, 0, 4 * GIB, 0, 0
         self._parser = Parser(schema.Header(schema.FORMAT, "elsewhere", 1, time.time()))
         self._next_scan, self._seen, self._listed, self.floor = 2, None, set(), state
@@ -42,7 +45,9 @@ class SimulatedRun:
         self._parser.feed(encode_row([*head, self.retries, *phases]))
         if self.steps == self._next_scan:
             self._scan(holders, fills or {})
-            self._next_scan = 8 if self.steps == 2 else self.steps + max(4, self.steps // 4)
+            self._next_scan = (
+                8 if self.steps == 2 else self.steps + (self._scan_every or max(4, self.steps // 4))
+            )
 
     def evaluate(self, peak, **details):
         self._parser.feed(encode_row([1, 0, self.steps, EVAL, peak, self.floor, peak, peak, 0]))

@@ -37,6 +37,8 @@ def innocent_holder(kind, steps, rng):
     if kind == "slow plateau":
         every = max(span // 6, 1)
         return lambda step: min(step, span) // every
+    if kind == "busy buffer":
+        return lambda step: min(step, span) - rng.randint(0, min(step, span) // 10)
     if kind == "finite cache":
         keys, count = set(), rng.randint(3, max(steps // 6, 4))
         return lambda step: keys.add(rng.randrange(count)) or len(keys)
@@ -44,7 +46,7 @@ def innocent_holder(kind, steps, rng):
 
 
 LENGTHS = ["fixed", "uniform", "skewed", "curriculum", "noisy curriculum", "stages"]
-HOLDERS = ["none", "warm-up", "plateau", "epochs", "slow plateau", "finite cache"]
+HOLDERS = ["none", "warm-up", "plateau", "epochs", "slow plateau", "finite cache", "busy buffer"]
 
 
 def simulate(seed, leak=None):
@@ -89,6 +91,25 @@ def test_a_small_leak_is_found_beside_any_innocent_growth(period):
             ("eval_residue", "history[*]"),
         }
         assert finding.bytes_per_step == pytest.approx(4 * KIB, rel=0.25), seed
+
+
+def test_a_queue_that_is_read_more_slowly_than_it_fills_is_a_leak():
+    for seed in range(30):
+        rng, run = random.Random(seed), SimulatedRun(scan_every=4)
+        for step in range(1, 201):
+            count = step // 4 + rng.randint(0, 3)
+            run.step(GIB, 512, {"queue[*]": (count * MIB, count)})
+        (finding,) = run.warnings()
+        assert finding.holder == "queue[*]"
+        assert finding.bytes_per_step == pytest.approx(MIB / 4, rel=0.25), seed
+
+
+def test_a_list_that_grows_with_a_curriculum_is_not_called_clean():
+    run = SimulatedRun()
+    for step in range(1, 201):
+        run.step(step * MIB, 8 * step, {"kept[*]": (step * MIB, step)})
+    check = run.analysis().checks["leak"]
+    assert check.state == "not_checked" and "while the batches grew" in check.reason
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from memprof.recording.model import DeviceSeries, Ints
 LEAST_RISES = 3
 LEAST_RISES_UNDER_NOISE = 6  # a single tensor may grow a few times in a row by chance
 SLOWED = 0.4
+DIP = 1 / 8  # of a count's gain so far
 
 
 @dataclass
@@ -43,11 +44,16 @@ class _Rhythm(NamedTuple):
 
 
 def growth_of(
-    track: Track, series: DeviceSeries, least_rises: int = LEAST_RISES, of_nodes: bool = False
+    track: Track,
+    series: DeviceSeries,
+    least_rises: int = LEAST_RISES,
+    of_nodes: bool = False,
+    may_follow_batch: bool = False,
 ) -> Growth | None:
     """None unless the holder grew up to the end, and not because of larger batches or a move."""
-    counts_up = of_nodes or _rises(trailing(track.tensors)) >= least_rises
-    values = track.nodes if of_nodes else track.tensors if counts_up else track.bytes
+    counts = _without_dips(track.tensors)
+    counts_up = of_nodes or _rises(trailing(counts)) >= least_rises
+    values = track.nodes if of_nodes else counts if counts_up else track.bytes
     start = len(values) - len(trailing(values))
     while start + 1 < len(values) and values[start + 1] == values[start]:
         start += 1
@@ -64,7 +70,7 @@ def growth_of(
     is_noisy = (np.diff(signal[rows[0] : rows[-1] + 1]) < 0).mean() > 0.1
     if not counts_up and is_noisy and rises < LEAST_RISES_UNDER_NOISE:
         return None
-    if _follows_batch(rows, amounts, series, power=1 if counts_up else 2):
+    if not may_follow_batch and _follows_batch(rows, amounts, series, power=1 if counts_up else 2):
         return None
     if not of_nodes and _only_moves(rows, amounts, signal):
         return None
@@ -98,6 +104,15 @@ def trailing(values: list[int]) -> list[int]:
     while start > 0 and values[start - 1] <= values[start]:
         start -= 1
     return values[max(start, 0) :]
+
+
+def _without_dips(counts: list[int]) -> list[int]:
+    """A queue that is also read from loses an item now and then, and may still grow for good."""
+    level = list(counts)
+    for at in reversed(range(len(counts) - 1)):
+        if 0 < counts[at] - level[at + 1] <= DIP * (counts[at] - counts[0]):
+            level[at] = level[at + 1]
+    return level
 
 
 def _rises(values: list[int]) -> int:

@@ -51,9 +51,13 @@ def doubts_about_leaks(recording: Recording, series: DeviceSeries) -> Iterator[s
     if has_garbage(recording, series):
         return
     for track in tracks_of(recording, series):
-        growth = growth_of(track, series, least_rises=2)
+        growth = growth_of(track, series, least_rises=2, may_follow_batch=True)
         name = f"`{track.path}`" if track.path else "memory with no known holder"
         if growth is None or growth.per_step < NOTEWORTHY_RATE or track.fill:
+            continue
+        if growth_of(track, series, least_rises=2) is None:
+            if growth.counts_up and len(growth.rose) > 2:
+                yield f"{name} gained tensors, but only while the batches grew"
             continue
         if _is_one_generations_cache(growth, series):
             yield f"{name} grew as a key-value cache does, and only one generation ran"
@@ -145,7 +149,7 @@ def _together(one: Growth, other: Growth) -> bool:
         return False
     if one.track.scope != other.track.scope:
         has_same_line = bool(one.track.sites) and one.track.sites[:1] == other.track.sites[:1]
-        return has_same_line and one.rose[-3:] == other.rose[-3:]
+        return has_same_line and one.period == other.period
     if "models" in one.track.traits and "models" in other.track.traits:
         return True  # a model, its gradients and its optimizer, wherever each is kept
     if one.rose[-3:] != other.rose[-3:] or one.period != other.period:
