@@ -186,13 +186,14 @@ class Hooks:
         self._machine.backward_begins(roots)
         if len(args) > 4 and args[3] is True and not args[4]:  # not `autograd.grad`
             self._machine.gradients_have_graphs = True
-        self._module_memory.backward_begins(roots)
         if self._module_memory.active:
+            self._module_memory.backward_begins(roots)
             retains_graph = len(args) > 3 and args[2] is True and args[3] is False
             self._peaks.boundary.run(self._peaks.backward_begins, roots, retains_graph)
 
     def _backward_ends(self) -> None:
-        self._module_memory.backward_ends()
+        if self._module_memory.active:
+            self._module_memory.backward_ends()
         self._machine.backward_ends()
         if self._module_memory.active:
             self._peaks.boundary.run(self._peaks.backward_ends)

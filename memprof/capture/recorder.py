@@ -216,11 +216,11 @@ class Recorder:
         event_log = self._event_log
         event_log.step = event_log.step + 1 if number is None else number
         now = time.monotonic()
-        if self.rows < RSS_EVERY_STEP_UNTIL or now - self._rss_read_at > RSS_SECONDS:
+        if event_log.rows < RSS_EVERY_STEP_UNTIL or now - self._rss_read_at > RSS_SECONDS:
             self._rss, self._rss_read_at = self._host.private_rss(), now
         rss = self._rss
         self.meter.step_ended()
-        freed = {device: self._garbage.take(device) for device in self.meter.sources}
+        freed = self._garbage.take()
         self._rows.step(totals, rss, freed, self.batches.elements)
         event_log.rows += 1
         if self.machine.step_owners:
@@ -232,7 +232,8 @@ class Recorder:
             self.batches.write_if_notable(totals)
         self.batches.step_ended(totals)
         names = self.module_memory.names() if self.module_memory.active else {}
-        self._end_sample(created_state="optimizer_init" in totals)
+        if self.module_memory.active or "optimizer_init" in totals:
+            self._end_sample(created_state="optimizer_init" in totals)
         if now - self._searched_at > DEVICE_SEARCH_SECONDS:
             self._searched_at = now
             self.meter.find_gpus()
@@ -242,7 +243,8 @@ class Recorder:
             if event_log.rows >= self._host_watch.next_row:
                 self._watching_host.run(self._watch_host, rss, bool(has_scanned))
         self._trace(self.peaks.step_ended, totals, peaks, names)
-        self._overhead.write_if_changed()
+        if self.meter.has_gpu:
+            self._overhead.write_if_changed()
 
     def passes_were_not_steps(self) -> None:
         self._event_log.event(schema.NotSteps())

@@ -137,7 +137,9 @@ class Writer:
             return
         try:
             if count := len(self._backlog):
-                data = b"".join([self._backlog.popleft() for _ in range(count)])
+                data = self._backlog.popleft()
+                if count > 1:
+                    data += b"".join([self._backlog.popleft() for _ in range(count - 1)])
                 try:
                     _write_at(self._descriptor, data, self._size)
                 except BaseException:  # Ctrl-C too; the next try overwrites a torn line

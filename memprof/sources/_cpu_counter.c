@@ -76,7 +76,11 @@ static int make_room(void) {
 /* Closes the gap, so that later entries of the same probe run stay findable. */
 static void erase(Block *entry) {
     size_t mask = capacity - 1, gap = (size_t)(entry - table);
-    if (freed) freed[frees++ % MAX_FREED] = (Freed){*entry, allocations};
+    if (freed) {
+        freed[frees++ % MAX_FREED] = (Freed){*entry, allocations};
+        /* The ring is never in the cache, and unlocking would wait for each write to it. */
+        __builtin_prefetch(&freed[(frees + 8) % MAX_FREED], 1);
+    }
     current -= entry->size;
     count--;
     for (size_t at = (gap + 1) & mask; table[at].address; at = (at + 1) & mask) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -40,6 +41,7 @@ class Host:
     def __init__(self, root: Path = Path("/")) -> None:
         self._vmstat = str(root / "proc/vmstat")
         self._process = psutil.Process()
+        self._pages_not_anonymous, self._in_files = b"", 0
         self.limit: int = psutil.virtual_memory().total
         self._group: tuple[str, _Layout] | None = None
         for folder, layout in _own_groups(root):
@@ -48,16 +50,20 @@ class Host:
                 self.limit, self._group = limit, (str(folder), layout)
 
     def rss(self) -> int:
-        status = _status()
-        return _kib(status, b"VmRSS:") if status else self._process.memory_info().rss
+        pages = _read("/proc/self/statm").split()
+        return int(pages[1]) * mmap.PAGESIZE if pages else self._process.memory_info().rss
 
     def private_rss(self) -> int:
         """Without mapped files, which grow as a dataset is read and cost nothing to drop.
 
         Shared memory counts: Linux books pinned tensors there, and the batches of loader workers.
         """
-        status = _status()
-        return _kib(status, b"VmRSS:") - _kib(status, b"RssFile:") if status else self.rss()
+        pages = _read("/proc/self/statm").split()
+        if not pages:
+            return self.rss()
+        if pages[2] != self._pages_not_anonymous:  # only `status` divides them, at twice the cost
+            self._pages_not_anonymous, self._in_files = pages[2], _kib(_status(), b"RssFile:")
+        return int(pages[1]) * mmap.PAGESIZE - self._in_files
 
     def shared_rss(self) -> int | None:
         status = _status()
@@ -121,7 +127,7 @@ def _mallinfo() -> Any:
 
 
 def _status() -> bytes:
-    """A fraction of psutil's cost, and this is read at every step. Empty without /proc."""
+    """Empty without /proc."""
     return _read("/proc/self/status")
 
 
@@ -160,7 +166,10 @@ def _read(path: str | Path) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return b"".join(iter(lambda: os.read(descriptor, 16384), b""))
+            text = os.read(descriptor, 16384)
+            while len(text) > 2048 and (more := os.read(descriptor, 16384)):  # a page at a time
+                text += more
+            return text
         finally:
             os.close(descriptor)
     except OSError:

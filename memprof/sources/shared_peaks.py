@@ -17,12 +17,18 @@ Peaks = dict[Any, Any]  # nested as the statistics are, with a number for each c
 
 def _carry(peaks: Peaks, stats: Stats) -> None:
     for name, value in stats.items():
-        if type(value) is dict:
-            peak = value.get("peak")
-            if peak is None:
-                _carry(peaks.setdefault(name, {}), value)
-            elif peak > peaks.get(name, 0):
-                peaks[name] = peak
+        if type(value) is not dict or not value:
+            continue
+        if "peak" in value:
+            if value["peak"] > peaks.get(name, 0):
+                peaks[name] = value["peak"]
+        elif "all" in value and name in peaks:  # the usual kind, a counter for each pool
+            highest = peaks[name]
+            for pool, counter in value.items():
+                if counter["peak"] > highest.get(pool, 0):
+                    highest[pool] = counter["peak"]
+        else:
+            _carry(peaks.setdefault(name, {}), value)
 
 
 def _raise_to(peaks: Peaks | None, stats: Stats) -> Stats:

@@ -1,6 +1,5 @@
 """Whole jobs, unchanged, under `memprof run --simulate`."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -43,10 +42,8 @@ def test_computing_values_changes_no_allocation(rehearse, null_driver_variables)
 def test_a_long_loop_shows_its_leak_and_ends_with_its_checkpoint_untouched(rehearse, tmp_path):
     (tmp_path / "last.pt").write_text("three days of training")
     before = state_of(tmp_path)
-    ranks = ["--gpus", "16"]
-    if importlib.util.find_spec("memprof.launch.command"):
-        torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 8 --master-addr 127.0.0.1"
-        ranks = ["--", sys.executable, *torchrun.split()]
+    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 8 --master-addr 127.0.0.1"
+    ranks = ["--", sys.executable, *torchrun.split()]
     run = rehearse("T4", "--steps", "40", *ranks, "plain_loop.py", cwd=tmp_path)
     report = run.report
 

@@ -133,12 +133,11 @@ class ModuleMemory:
     # Backward
 
     def backward_begins(self, roots: Any) -> None:
-        if self.active:
-            self._backwards += 1
-            # The first two micro-batches show both cases: without gradients, and with them.
-            if self._backwards <= 2:
-                self._gradients = count_state(self._models, self.row).gradients
-                self.watch_gradients(roots)
+        self._backwards += 1
+        # The first two micro-batches show both cases: without gradients, and with them.
+        if self._backwards <= 2:
+            self._gradients = count_state(self._models, self.row).gradients
+            self.watch_gradients(roots)
 
     def watch_gradients(self, roots: Any) -> None:
         """Hooks go on the graph's nodes, which die with it, and not on the parameters."""

@@ -40,7 +40,9 @@ def highest_by_device(totals: dict[str, Interval]) -> dict[int, int]:
     highest: dict[int, int] = {}
     for interval in totals.values():
         for device, values in interval.items():
-            highest[device] = max(highest.get(device, 0), values[PEAK], values[END])
+            level = values[PEAK] if values[PEAK] > values[END] else values[END]
+            if level > highest.setdefault(device, 0):
+                highest[device] = level
     return highest
 
 

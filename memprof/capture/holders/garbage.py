@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import threading
-from collections import Counter
 
 from memprof.capture.core.meter import Meter
 from memprof.sources import torch_private
@@ -20,7 +19,7 @@ class GarbageWatch:
         self.thread = threading.get_ident()
         self._meter = meter
         self._before: dict[int, int] = {}
-        self._freed: Counter[int] = Counter()
+        self._freed: dict[int, int] = {}
 
     def install(self) -> None:
         gc.callbacks.append(self._on_collection)
@@ -29,8 +28,10 @@ class GarbageWatch:
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
 
-    def take(self, device: int) -> int:
-        return self._freed.pop(device, 0)
+    def take(self) -> dict[int, int]:
+        """By device, since the last call."""
+        freed, self._freed = self._freed, {}
+        return freed
 
     @torch_private.never_compiled
     def _on_collection(self, stage: str, info: dict[str, int]) -> None:
@@ -43,7 +44,8 @@ class GarbageWatch:
                 self._before = {index: now.requested for index, now in self._meter.read().items()}
             elif info["collected"]:
                 for index, now in self._meter.read().items():
-                    self._freed[index] += max(self._before.get(index, 0) - now.requested, 0)
+                    fall = max(self._before.get(index, 0) - now.requested, 0)
+                    self._freed[index] = self._freed.get(index, 0) + fall
         except Exception:
             self._before = {}
         finally:

@@ -98,9 +98,11 @@ class LeakScanner:
 
     def step_ended(self, peaks: dict[int, int], rss: int, freed: dict[int, int]) -> bool:
         """True if it searched the heap."""
-        row, schedule, is_urgent = self._event_log.rows, self.schedule, False
+        row, schedule = self._event_log.rows, self.schedule
+        is_urgent = has_suspects = False
         for index, source in self._meter.watched.items():
             device, now = self._device(index), self._meter.at_step_end(index)
+            has_suspects |= bool(device.watchlist.grown)
             if row > 1:
                 schedule.has_risen |= device.floor.add(now.requested, row)
                 schedule.has_risen |= device.blocks.add(now.blocks, row)
@@ -118,10 +120,10 @@ class LeakScanner:
             peak = peaks.get(index, 0)
             self.alerts.step_ended(peak, device.training_peak, now.retries, rss)
             device.training_peak = max(device.training_peak, peak)
-            self._follow_up(device, now.requested, freed[index], row)
+            if freed or device.floor_before_eval is not None:
+                self._follow_up(device, now.requested, freed.get(index, 0), row)
             device.floor_at_step = now.requested
         schedule.has_moved |= rss - self._rss_at_scan > HOST_GROWTH
-        has_suspects = any(device.watchlist.grown for device in self._devices.values())
         is_due = is_urgent or schedule.is_due(row, has_suspects)
         searches = (is_due or self._deep_search.is_pending) and self._may_search()
         if searches:
