@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.jit import is_tracing as is_jit_tracing
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -26,7 +25,7 @@ from memprof.capture.peak.tracer import PeakTracer
 from memprof.capture.phases.machine import PhaseMachine
 from memprof.common.patching import Patches
 from memprof.sources import torch_private
-from memprof.sources.torch_private import never_compiled
+from memprof.sources.torch_private import is_being_traced, never_compiled
 
 
 class Hooks:
@@ -84,7 +83,7 @@ class Hooks:
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or hooks._passing or hooks._boundary.stopped or is_compiling():
                 return original(self, *args, **kwargs)
-            if hooks._thread not in (None, threading.get_ident()) or is_jit_tracing():
+            if hooks._thread not in (None, threading.get_ident()) or is_being_traced():
                 return original(self, *args, **kwargs)
             outermost, wants_end, sampled, output = hooks._inside is None, False, False, None
             try:
@@ -115,7 +114,7 @@ class Hooks:
         @functools.wraps(original)
         @never_compiled
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self._boundary.stopped or is_jit_tracing():
+            if is_compiling() or self._boundary.stopped or is_being_traced():
                 return original(*args, **kwargs)
             if self._inside == threading.get_ident() or self._in_backward:
                 if self._in_backward and args:  # a reentrant checkpoint's own graph

@@ -162,6 +162,17 @@ def never_compiled(function: F) -> F:
     return function
 
 
+_FAKE_MODE, _active_mode = _find("_C._TorchDispatchModeKey.FAKE"), _find("_C._get_dispatch_mode")
+
+
+@never_compiled
+def is_being_traced() -> bool:
+    """By TorchScript or on fake tensors, as ONNX export and the Dynamo of torch 2.4 do."""
+    if torch.jit.is_tracing():
+        return True
+    return None not in (_FAKE_MODE, _active_mode) and _active_mode(_FAKE_MODE) is not None
+
+
 # Takes Dynamo's frame callback (None turns it off) and returns the one before.
 swap_compile_callback: Callable[[Any], Any] = _find(
     "_C._dynamo.eval_frame.set_eval_frame"

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from loops import batch, mlp, recording_in, train
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import memprof
@@ -33,6 +34,11 @@ def fx_trace(model, optimizer, inputs):
 def make_fx(model, optimizer, inputs):
     traced = torch.fx.experimental.proxy_tensor.make_fx(model)(inputs)
     return traced(inputs), traced.code
+
+
+def on_fake_tensors(model, optimizer, inputs):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return [list(model(torch.empty(4, 64)).shape) for _ in range(3)]
 
 
 def export(model, optimizer, inputs):
@@ -97,7 +103,7 @@ def assert_same(got, expected):
 @pytest.mark.parametrize(
     "action",
     [
-        *(jit_trace, jit_script, fx_trace, make_fx, export, onnx_export),
+        *(jit_trace, jit_script, fx_trace, make_fx, on_fake_tensors, export, onnx_export),
         *(functional, parametrized, swapped_weights, copied),
     ],
 )

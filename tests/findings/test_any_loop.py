@@ -161,6 +161,7 @@ def test_backward_with_create_graph(tmp_path):
             model(inputs).square().sum().backward(create_graph=True)
     for inputs in [reference() for reference in leaked]:
         if inputs is not None:
+            inputs._fix_weakref()  # only C++ had it, and torch 2.4 would abort
             inputs.grad = None  # or they would outlive this test
     (leak,) = problems(prof)
     assert leak.cause == "create_graph" and "torch.autograd.grad" in leak.fix
