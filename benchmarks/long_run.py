@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
+from memprof.sources.host import Host
 
 MIB = 2**20
 
@@ -31,7 +31,7 @@ def train(steps: int, folder: str) -> None:
             optimizer.step()
             optimizer.zero_grad()
             if step in (steps // 10, steps):
-                sizes.append(psutil.Process().memory_info().rss)
+                sizes.append(Host().private_rss())  # the kernel may drop mapped libraries
     print(json.dumps(sizes))
 
 

@@ -19,7 +19,7 @@ from memprof.recording import schema
 from memprof.recording.codec import encode_event, encode_header, encode_heartbeat, encode_row
 
 RUNS = [(1, 100_000), (1, 1_000_000), (8, 10_000), (64, 10_000)]  # (ranks, steps)
-MOST_SECONDS, MOST_MEMORY, LARGEST_PAGE = 20, GIB, 2 * MIB
+MOST_SECONDS, MOST_MEMORY, LARGEST_PAGE = 10, GIB, 2 * MIB
 STARTED = 1_750_000_000.0
 
 

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 from null_gpu.plugin import BOTH
+from old_libraries import is_older
 
 import memprof
 
@@ -13,6 +14,8 @@ HEADER = "import copy\nimport torch\nfrom torch import nn\nfrom torch.nn import 
 @pytest.fixture(params=["cpu", *BOTH])
 def device(request):
     if request.param == "null":
+        if is_older("torch", "2.5"):
+            pytest.skip("this Adam would read its step count from the null driver")
         request.getfixturevalue("null_gpu")(capacity=8 << 30)
     if request.param == "gpu":
         import torch
