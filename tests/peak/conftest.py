@@ -14,8 +14,8 @@ HEADER = "import copy\nimport torch\nfrom torch import nn\nfrom torch.nn import 
 @pytest.fixture(params=["cpu", *BOTH])
 def device(request):
     if request.param == "null":
-        if is_older("torch", "2.5"):
-            pytest.skip("this Adam would read its step count from the null driver")
+        if is_older("torch", "2.14"):
+            pytest.skip("an older Adam keeps its step count on the default device, with no value")
         request.getfixturevalue("null_gpu")(capacity=8 << 30)
     if request.param == "gpu":
         import torch
