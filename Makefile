@@ -29,6 +29,7 @@ wheel: $(VENV)/.test
 
 benchmark: $(VENV)/.demo
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/overhead.py --device null --only plain,memprof,stormlog
 	$(BIN)/python benchmarks/long_run.py
 	$(BIN)/python benchmarks/report_scale.py
 

@@ -1,9 +1,10 @@
 """Profiled over unprofiled time for a training step, for memprof and five other tools.
 
-    python benchmarks/overhead.py [--device cuda] [--only TOOL,...] [--repeats N]
+    python benchmarks/overhead.py [--device cuda|null] [--only TOOL,...] [--repeats N]
 
 Two processes share one core and take turns, one step each, so that both meet the same noise.
 On a CPU the measure is CPU time, background threads included; on a GPU it is wall-clock time.
+`null` is CUDA on the null driver, whose kernels take no time, so it measures the host's CPU time.
 """
 
 import argparse
@@ -16,6 +17,9 @@ import tempfile
 from pathlib import Path
 
 from overhead_worker import SIZES, TOOLS, USUAL_SIZES
+
+from memprof.planning.cards import find_card
+from memprof.simulate import null_driver
 
 PEERS = {"stormlog": "stormlog==0.4.3", "traceml": "traceml-ai==0.5.0"}
 PEERS_HOME = Path(__file__).parent.parent / ".venv-peers"
@@ -35,8 +39,16 @@ def peers_python() -> str:
     return str(python)
 
 
+def environment(device: str, folder: str) -> dict[str, str]:
+    variables = {**os.environ, **MALLOC}
+    if device == "null":
+        variables |= null_driver.loader_variables(Path(folder))
+        variables |= null_driver.card_variables(find_card("A100-80GB"))
+    return variables
+
+
 class Worker:
-    def __init__(self, python: str, arguments: list[str], folder: str) -> None:
+    def __init__(self, python: str, arguments: list[str], folder: str, env: dict[str, str]) -> None:
         self._log = Path(tempfile.mkstemp(dir=folder)[1])
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -46,7 +58,7 @@ class Worker:
                 stderr=log,
                 text=True,
                 cwd=folder,
-                env={**os.environ, **MALLOC},
+                env=env,
             )
 
     def step(self) -> float:
@@ -65,7 +77,10 @@ def measure(python: str, tool: str, size: str, device: str) -> tuple[float, floa
     """The ratio, and the seconds that a plain step takes."""
     leak = ["leak"] if tool.endswith("leak") else []
     with tempfile.TemporaryDirectory() as folder:
-        workers = [Worker(python, [name, size, device, *leak], folder) for name in (tool, "plain")]
+        env = environment(device, folder)
+        workers = [
+            Worker(python, [name, size, device, *leak], folder, env) for name in (tool, "plain")
+        ]
         try:
             clocks = [[w.step() for w in workers] for _ in range(WARM_UP + SIZES[size].steps)]
         finally:

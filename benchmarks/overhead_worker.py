@@ -26,7 +26,11 @@ SIZES = {
     "launch-bound": Size(12, 768, 4, 128, 400),  # a GPU waits for the host
     "gpu-bound": Size(12, 768, 16, 1024, 60),
 }
-USUAL_SIZES = {"cpu": ["10ms", "200ms"], "cuda": ["launch-bound", "gpu-bound"]}
+USUAL_SIZES = {
+    "cpu": ["10ms", "200ms"],
+    "null": ["launch-bound"],
+    "cuda": ["launch-bound", "gpu-bound"],
+}
 
 
 def inside(make_context: Callable[[], Any], step: Step) -> Step:
@@ -131,10 +135,12 @@ TOOLS = {
 }
 
 
-def main(tool: str, size_name: str, device: str, leak: str = "") -> None:
+def main(tool: str, size_name: str, where: str, leak: str = "") -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # tools print
-    if device == "cpu":
+    has_gpu = where == "cuda"
+    device = "cpu" if where == "cpu" else "cuda"
+    if not has_gpu:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -161,10 +167,10 @@ def main(tool: str, size_name: str, device: str, leak: str = "") -> None:
         for _ in sys.stdin:
             started = time.perf_counter()
             measured_step()
-            if device != "cpu":
+            if has_gpu:
                 torch.cuda.synchronize()
             wall += time.perf_counter() - started
-            print(time.process_time() if device == "cpu" else wall, file=answers, flush=True)
+            print(wall if has_gpu else time.process_time(), file=answers, flush=True)
 
 
 if __name__ == "__main__":
