@@ -7,6 +7,7 @@
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,8 @@ class Hooks:
         self._filled_state = (0, 0)
         self._thread: int | None = None  # the one that trains
         self._stepping: tuple[int, int] | None = None  # an optimizer's id, and its state's size
+        # By id, those whose update made no state, as plain SGD's does not.
+        self._stateless: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def install(self) -> None:
         self._patches.wrap(torch.nn.Module, "__call__", self._wrap_module_call)
@@ -210,14 +213,18 @@ class Hooks:
         self._nested = self._stepping is not None and _steps_in_progress() > 1
         if not self._nested:
             self._stepping = (id(optimizer), self._state_size(optimizer))
-            self._machine.optimizer_begins(optimizer, has_state=self._stepping[1] > 0)
+            is_new = self._stepping[1] == 0 and id(optimizer) not in self._stateless
+            self._machine.optimizer_begins(optimizer, is_new)
 
     def _optimizer_ends(self, optimizer: Any) -> None:
         if self._stepping is None or self._stepping[0] != id(optimizer):
             return
         if not self._nested or _steps_in_progress() == 1:
             size_before, self._stepping = self._stepping[1], None
-            self._machine.optimizer_ends(created_state=self._state_size(optimizer) > size_before)
+            size = self._state_size(optimizer)
+            if size == 0:
+                self._stateless.setdefault(id(optimizer), optimizer)
+            self._machine.optimizer_ends(created_state=size > size_before)
 
     def _state_size(self, optimizer: Any) -> int:
         """The number of parameters that have state. An entry can be there and still be empty."""

@@ -1,6 +1,7 @@
 """Steps and phases are found by themselves, whatever the shape of the loop."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -41,6 +42,21 @@ def test_a_plain_loop(tmp_path, model, optimizer):
     assert rows_of(recording, "optimizer_init") == [0]
     assert rows_of(recording, "optimizer_step") == [1, 2]
     assert rows_of(recording, "setup") == [-1]
+
+
+@pytest.mark.parametrize(("fails_at", "phase"), [(0, "optimizer_init"), (3, "optimizer_step")])
+def test_only_the_first_update_of_a_stateless_optimizer_may_be_making_state(
+    tmp_path, model, fails_at, phase
+):
+    optimizer, updates = torch.optim.SGD(model.parameters()), itertools.count()
+
+    def allocate(*_):
+        torch.empty(2**50 if next(updates) == fails_at else 1, dtype=torch.uint8)
+
+    optimizer.register_step_pre_hook(allocate)
+    with pytest.raises(RuntimeError, match="allocate"), memprof.profile(tmp_path) as prof:
+        train(model, optimizer, 5)
+    assert [f.phase for f in prof.run.findings if f.kind == "oom"] == [phase]
 
 
 def test_micro_batches_fold_into_one_step(tmp_path, model, optimizer):

@@ -48,6 +48,7 @@ def no_libraries(monkeypatch):
     """They hold nothing here, and a test process has loaded many, and all the other tests."""
     monkeypatch.setattr("memprof.capture.holders.roots.module_namespaces", lambda: [globals()])
     monkeypatch.setattr("memprof.capture.holders.roots.library_batches", lambda: [[]])
+    monkeypatch.setattr("memprof.capture.holders.roots.framework_roots", lambda frames: [])
 
 
 def container_of(kind):

@@ -145,7 +145,7 @@ class PhaseMachine(PhaseAccounts):
             self._after_update()
         self._announce()
 
-    def optimizer_begins(self, optimizer: Any, has_state: bool) -> None:
+    def optimizer_begins(self, optimizer: Any, is_new: bool) -> None:
         if not self._updated or self._counted_passes:
             self.training_begins()
         self.updates += 1
@@ -159,7 +159,7 @@ class PhaseMachine(PhaseAccounts):
         self._past_setup = True
         if self._optimizer is None:
             self._optimizer = {}
-        self._optimizer_is_new = not has_state
+        self._optimizer_is_new = is_new
         self._announce()
 
     def optimizer_ends(self, created_state: bool) -> None:
