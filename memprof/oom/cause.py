@@ -6,6 +6,7 @@ from memprof.oom.message import OomSizes
 
 # The driver refuses requests somewhat before its free figure reaches zero.
 DRIVER_SLACK = 256 * MIB
+LARGEST_ADDRESS_SPACE = 2**56  # of a process, with five-level page tables
 
 
 def cause_of(figures: OomSizes) -> str:
@@ -62,7 +63,8 @@ def is_spilled(figures: OomSizes) -> bool:
 
 def is_garbage(figures: OomSizes, is_received: bool) -> bool:
     """`is_received`: the size came from another rank, for a pickled object, which is never huge."""
-    return is_received and (figures.requested or 0) > (figures.capacity or 64 * GIB)
+    largest = (figures.capacity or 64 * GIB) if is_received else LARGEST_ADDRESS_SPACE
+    return (figures.requested or 0) >= largest
 
 
 def _stranded(figures: OomSizes) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from memprof.common.units import GIB, KIB, MIB, TIB
 from memprof.oom.refusals import Refusal, find_refusal
+from memprof.recording.codec import LARGEST_NUMBER
 
 LONGEST_MESSAGE = 8000
 
@@ -117,8 +118,9 @@ _INDEX = re.compile(r"[gn]pu(\d{1,3})(?:;|has)|ondevice(\d{1,3})would")
 
 
 def sizes_of(figures: OomSizes) -> dict[str, int]:
-    """The known ones, as a recording stores them."""
-    return {name: size for name, size in vars(figures).items() if isinstance(size, int)}
+    """The known ones, as a recording stores them. A larger request stays in the message."""
+    sizes = vars(figures).items()
+    return {name: size for name, size in sizes if isinstance(size, int) and size < LARGEST_NUMBER}
 
 
 def parse_message(text: str) -> Message | None:

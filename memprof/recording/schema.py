@@ -441,7 +441,7 @@ class Failure(Event):
 
     phase: str
     message: str
-    figures: dict[str, int]  # the known sizes among the fields of oom_message.Figures
+    figures: dict[str, int]  # the known sizes among the fields of OomSizes
     backend: str = "cuda"
     device_name: str | None = None
     library: str | None = None  # who asked, if not PyTorch's allocator

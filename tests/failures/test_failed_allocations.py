@@ -63,6 +63,17 @@ def test_in_forward(tmp_path):
     assert raised.value.__context__ is None
 
 
+@pytest.mark.parametrize("elements", [2**54, 2**60])
+def test_a_size_that_is_garbage_is_kept_whole_and_called_so(tmp_path, elements):
+    model = small_model()
+    model[1][0].copies = elements
+    with pytest.raises(RuntimeError, match="DefaultCPU"), memprof.profile(tmp_path) as prof:
+        train(model, torch.optim.Adam(model.parameters()), 1)
+    finding, _ = failure_of(prof)
+    assert (finding.cause, finding.bytes) == ("unknown", 4 * elements)
+    assert "negative or uninitialised" in finding.fix and "damaged" not in str(prof.run)
+
+
 def test_in_optimizer_init(tmp_path):
     model = small_model()
     table = nn.Parameter(torch.zeros(1).expand(IMPOSSIBLE))  # takes no memory, unlike its moments

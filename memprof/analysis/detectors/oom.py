@@ -16,7 +16,7 @@ from memprof.analysis.worst_batch import samples_row
 from memprof.common.units import count_of, format_size
 from memprof.oom.advice import advise
 from memprof.oom.cause import cause_of, reason
-from memprof.oom.message import OomSizes
+from memprof.oom.message import OomSizes, parse_message
 from memprof.oom.text import (
     cause_row,
     evidence_for,
@@ -53,6 +53,9 @@ def find_ooms(recording: Recording, others: list[Finding]) -> Iterator[Finding]:
 
 def figures_of(failure: Failure) -> OomSizes:
     sizes = {name: size for name, size in failure.figures.items() if name in _SIZES}
+    message = parse_message(failure.message)
+    if message and message.figures.requested:
+        sizes.setdefault("requested", message.figures.requested)
     return OomSizes(backend=failure.backend, **sizes)
 
 
