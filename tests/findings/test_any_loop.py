@@ -21,7 +21,7 @@ from memprof.capture.holders.notes import SearchNotes
 from memprof.capture.holders.unnamed import SCOPE
 from memprof.capture.host.fill_lines import sites_that_fill
 from memprof.capture.host.objects import ObjectWalk
-from memprof.common.units import KIB
+from memprof.common.units import KIB, MIB
 from memprof.runtime import profiler
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -310,3 +310,25 @@ def test_a_search_leaves_no_cycle_that_keeps_its_callers_variables():
     gc.collect()
     with collector_paused():
         assert search()() is None
+
+
+@pytest.mark.parametrize("lies_free", [True, False])
+def test_libraries_are_not_searched_for_what_malloc_merely_keeps(tmp_path, monkeypatch, lies_free):
+    rss, searches = 512 * MIB, []
+
+    def malloc_totals():
+        return (MIB, rss - MIB) if lies_free else (rss, 0)
+
+    monkeypatch.setattr("memprof.sources.host.Host.private_rss", lambda self: rss)
+    monkeypatch.setattr("memprof.capture.host.watch.malloc_totals", malloc_totals)
+    monkeypatch.setattr(
+        "memprof.capture.holders.roots.library_batches", lambda: searches.append(1) or [[]]
+    )
+    model = layer()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with memprof.profile(tmp_path):
+        for _ in range(30):
+            rss += 10 * MIB
+            model(rows()).sum().backward()
+            optimizer.step()
+    assert bool(searches) != lies_free

@@ -47,7 +47,7 @@ class HostWatch:
         self._is_growing = False
         self._waits = 0
         self._scan_row = self._episode_row = 0
-        self._unexplained = self._unexplained_scans = 0
+        self._unexplained = self._unexplained_scans = self._most_free = 0
         self._library_scans = self._library_searches = 0
 
     def loader_started(self, loader: Any, batches: Any) -> None:
@@ -84,14 +84,18 @@ class HostWatch:
             self.next_row = row + 1
             return
         with self._budget.charged(), collector_paused():
-            self._scan(rss, tensors)
+            free = self._scan(rss, tensors)
         growth = self._containers.growth
         self._is_growing = growth > 16 * KIB * (row - self._scan_row) or self._library_scans > 0
         self._is_growing |= growth > MIB
-        self._note_unexplained(max(level - self._high, 0), growth)
+        # No object holds what the C allocator merely keeps, so libraries are not searched for it.
+        kept = max(free - self._most_free, 0)
+        self._note_unexplained(max(level - self._high - kept, 0), growth)
         self._high, self._scan_row = max(self._high, level), row
+        self._most_free += kept
 
-    def _scan(self, rss: int, tensors: int) -> None:
+    def _scan(self, rss: int, tensors: int) -> int:
+        """Returns the bytes that lie free in the C allocator."""
         used, free = malloc_totals() or (None, None)
         blocks, mapped = sys.getallocatedblocks(), self._host.mapped()
         modules = self._containers.scopes if self._library_searches else set()
@@ -107,6 +111,7 @@ class HostWatch:
         self._event_log.event(
             HostScan(holders, rss, tensors, buffers, blocks, mapped, used, free, _is_profiling())
         )
+        return free or 0
 
     def _note_unexplained(self, rise: int, explained: int) -> None:
         if 3 * explained >= rise:
