@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -226,3 +227,22 @@ def test_gradients_that_another_thread_may_be_freeing_are_not_read():
         other.submit(models.stepped, optimizer, 0).result()
         assert not count_state(models, 0).gradients
     assert count_state(models, 0).gradients == count_state(models, 0).parameters != {}
+
+
+def test_listing_the_peak_starts_no_collection(tmp_path):
+    model, started_by = mlp(), set()
+
+    def note(phase, info):
+        started_by.update(frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20)
+    gc.callbacks.append(note)
+    try:
+        with memprof.profile(tmp_path) as prof:
+            train(model, torch.optim.Adam(model.parameters()), 3)
+    finally:
+        gc.callbacks.remove(note)
+        gc.set_threshold(*thresholds)
+    assert prof.run.to_dict()["devices"][0]["peak"]["tensors"]
+    assert started_by and not started_by & {"describe_step", "_inventory"}

@@ -53,11 +53,13 @@ class Naming:
         self._by_turn: dict[int, list[Block]] = defaultdict(list)
         for block in self.trace.blocks if nodes else ():
             self._by_turn[bisect.bisect_left(self._calls.moments, block.born) - 1].append(block)
+        self._seen_labels: dict[tuple[int, int, int], Label] = {}
         self._site = functools.cache(site_of)
         self._library_category = functools.cache(_library_category)
 
     def learn(self) -> None:
         """All of backward has one stack, so its blocks teach nothing."""
+        self._seen_labels.clear()  # there may be new sightings
         for block in self.trace.blocks:
             if block.stack and self.phases.at(block.born) != "backward":
                 self.lessons.learn(block, self._seen(block))
@@ -107,6 +109,12 @@ class Naming:
         )
 
     def _seen(self, block: Block) -> Label:
+        key = block.address, block.born, block.died
+        if key not in self._seen_labels:
+            self._seen_labels[key] = self._look_up(block)
+        return self._seen_labels[key]
+
+    def _look_up(self, block: Block) -> Label:
         label = self.sightings.label_of(self.device, block, self.trace.first)
         turn = self._turn_of_node(block)
         call = self._calls.at(block.born) if turn is None else self._calls.values[turn]

@@ -24,7 +24,9 @@ class Label(NamedTuple):
 
     def over(self, other: "Label") -> "Label":
         """This label, with its gaps filled from the other."""
-        return Label._make(a if a is not None else b for a, b in zip(self, other, strict=True))
+        if self is NO_LABEL:
+            return other
+        return Label(*[a if a is not None else b for a, b in zip(self, other, strict=True)])
 
 
 NO_LABEL = Label()
@@ -117,6 +119,8 @@ class Lessons:
 
 
 def _agreed(known: Label, new: Label) -> Label:
+    if known == new:
+        return known
     return Label._make(
         a if b is None or a == b else b if a is None else _VARIES
         for a, b in zip(known, new, strict=True)

@@ -11,6 +11,7 @@ from memprof.capture.core.event_log import EventLog
 from memprof.capture.core.meter import END, PEAK, Interval, Meter
 from memprof.capture.core.model_state import ModelState
 from memprof.capture.core.models import Models
+from memprof.capture.holders.heap_scan import collector_paused
 from memprof.capture.peak.history import HistorySwitch
 from memprof.capture.peak.naming import Naming
 from memprof.capture.peak.sightings import Lessons, Moments, Sightings
@@ -220,7 +221,7 @@ class PeakTracer:
             self._traced[index] = peak.bytes
         if index not in self._meter.sources or not (is_leap or log or self._budget.is_left):
             return
-        with (self._step_budget if log else self._budget).charged():
+        with (self._step_budget if log else self._budget).charged(), collector_paused():
             naming = self._naming(index, peak.start, log, names)
             if naming is None:
                 return
