@@ -167,6 +167,16 @@ def test_host_memory_that_keeps_rising_is_a_leak(start):
     assert finding.bytes_per_step == pytest.approx(MIB, rel=0.05)
 
 
+@pytest.mark.parametrize(("period", "rate"), [(50, MIB), (5, 5 * MIB)])
+def test_a_host_leaks_rate_leaves_out_rare_jumps_but_not_regular_ones(period, rate):
+    run = SimulatedRun()
+    for step in range(1, 121):
+        run.rss += MIB + 20 * MIB * (step % period == 0)
+        run.step(GIB, 512)
+    (finding,) = run.warnings()
+    assert finding.bytes_per_step == pytest.approx(rate, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("retries", "config", "found"),
     [(0, "", []), (1, "", ["fragmentation"]), (1, "expandable_segments:True", [])],

@@ -22,7 +22,7 @@ from memprof.analysis.detectors.tracks import tracks_of
 from memprof.analysis.detectors.unattributed import PARTS, lower_edge
 from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import KIB, MIB, format_size
-from memprof.recording.model import DeviceSeries, Recording
+from memprof.recording.model import DeviceSeries, Ints, Recording
 from memprof.recording.schema import GENERATE, HostSample
 
 LEAST_STEPS = 40
@@ -198,5 +198,11 @@ def _rss_trend(recording: Recording, series: DeviceSeries) -> tuple[int, float] 
         rises = np.diff(lower_edge(rss))
         is_sustained = rises.min() > 0.25 * rises.mean() and rises[-2:].sum() > rises[:2].sum() / 2
         if is_sustained and rises.sum() - _waste_by_tensors(recording, first_row) >= LEAST_GROWTH:
-            return first_row, float(rises.mean() * PARTS / len(rss))
+            return first_row, _without_jumps(rss, float(rises.mean() * PARTS / len(rss)))
     return None
+
+
+def _without_jumps(rss: Ints, rate: float) -> float:
+    """Where most steps add the same, that is the rate: an import or a search comes only once."""
+    low, usual, high = np.percentile(np.diff(rss), (30, 50, 70))
+    return float(usual) if rate / 2 < usual < rate and high - low < usual / 10 else rate
