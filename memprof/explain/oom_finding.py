@@ -10,7 +10,7 @@ from memprof.explain.settings import profiling_command
 from memprof.explain.state import optimizer_rows
 from memprof.explain.tensors import SHOWN, FailedRequest, matching_tensors
 from memprof.oom.advice import advise
-from memprof.oom.cause import cause_of, is_garbage
+from memprof.oom.cause import cause_of, cause_of_garbage, is_garbage
 from memprof.oom.context.job import Job
 from memprof.oom.facts import Advice, OomFacts
 from memprof.oom.message import Message
@@ -108,10 +108,11 @@ def _reason(facts: OomFacts, message: Message) -> str:
 def _facts(request: FailedRequest, model: ModelShape | None) -> OomFacts:
     message, settings, figures = request.message, request.settings, request.message.figures
     job = _named_by_size(request.job or job_and_phase(request.frames, settings)[0], request, model)
-    is_absurd = message.is_absurd or is_garbage(figures, job.allocation == "received_object")
+    is_received = job.allocation == "received_object"
+    is_absurd = message.is_absurd or is_garbage(figures, is_received)
     cause = message.refusal.cause if message.refusal else cause_of(figures)
     return OomFacts(
-        cause="unknown" if is_absurd else cause,
+        cause=cause_of_garbage(figures, is_received) if is_absurd else cause,
         phase=request.phase,
         figures=figures,
         job=job,

@@ -67,6 +67,11 @@ def is_garbage(figures: OomSizes, is_received: bool) -> bool:
     return (figures.requested or 0) >= largest
 
 
+def cause_of_garbage(figures: OomSizes, is_received: bool) -> str:
+    """The host's refusal of the program's own size is `host_oom`, however large the size."""
+    return "host_oom" if figures.backend == "cpu" and not is_received else "unknown"
+
+
 def _stranded(figures: OomSizes) -> int:
     """The unused reserve, if it covers the request and is more than every full device has."""
     unused, limit = figures.unused or 0, figures.allowed or figures.capacity or 0

@@ -49,7 +49,7 @@ def cause_row(cause: str, evidence: str) -> tuple[str, str]:
 def evidence_for(facts: OomFacts) -> str:
     """Why the cause is what it is."""
     if facts.is_absurd:
-        return "No device ran out: the size is garbage, far beyond any tensor's."
+        return "No memory would be enough: the size is garbage, far beyond any tensor's."
     return facts.refusal.reason if facts.refusal else reason(facts.cause, facts.figures)
 
 

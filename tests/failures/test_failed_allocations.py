@@ -70,7 +70,7 @@ def test_a_size_that_is_garbage_is_kept_whole_and_called_so(tmp_path, elements):
     with pytest.raises(RuntimeError, match="DefaultCPU"), memprof.profile(tmp_path) as prof:
         train(model, torch.optim.Adam(model.parameters()), 1)
     finding, _ = failure_of(prof)
-    assert (finding.cause, finding.bytes) == ("unknown", 4 * elements)
+    assert (finding.cause, finding.bytes) == ("host_oom", 4 * elements)
     assert "negative or uninitialised" in finding.fix and "damaged" not in str(prof.run)
 
 

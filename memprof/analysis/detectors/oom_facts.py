@@ -4,7 +4,7 @@ from typing import Any
 
 from memprof.allocator.settings import is_expandable
 from memprof.common.units import format_size
-from memprof.oom.cause import is_garbage
+from memprof.oom.cause import cause_of_garbage, is_garbage
 from memprof.oom.context.job import Job, identify
 from memprof.oom.context.options import Measure, Setting
 from memprof.oom.context.settings import read_settings
@@ -25,10 +25,11 @@ def facts_of(failure: Failure, figures: OomSizes, cause: str, recording: Recordi
     needed = max(filled.activations if filled else 0, figures.requested or 0)
     message = parse_message(failure.message)
     refusal = message.refusal if message else None
-    is_absurd = bool(message and message.is_absurd)
-    is_absurd = is_absurd or is_garbage(figures, job.allocation == "received_object")
+    is_received = job.allocation == "received_object"
+    is_absurd = bool(message and message.is_absurd) or is_garbage(figures, is_received)
+    cause = refusal.cause if refusal else cause
     return OomFacts(
-        cause="unknown" if is_absurd else refusal.cause if refusal else cause,
+        cause=cause_of_garbage(figures, is_received) if is_absurd else cause,
         phase=failure.phase,
         figures=figures,
         job=job,
