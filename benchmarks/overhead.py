@@ -1,6 +1,6 @@
 """Profiled over unprofiled time for a training step, for memprof and five other tools.
 
-    python benchmarks/overhead.py [--device cuda|null] [--only TOOL,...] [--repeats N]
+    python benchmarks/overhead.py [--device cuda|null] [--only TOOL,...] [--repeats N] [--steps N]
 
 Two processes share one core and take turns, one step each, so that both meet the same noise.
 On a CPU the measure is CPU time, background threads included; on a GPU it is wall-clock time.
@@ -73,8 +73,11 @@ class Worker:
         self._process.communicate()
 
 
-def measure(python: str, tool: str, size: str, device: str) -> tuple[float, float]:
+def measure(
+    python: str, tool: str, size: str, device: str, steps: int | None
+) -> tuple[float, float]:
     """The ratio, and the seconds that a plain step takes."""
+    steps = steps or SIZES[size].steps
     leak = ["leak"] if tool.endswith("leak") else []
     with tempfile.TemporaryDirectory() as folder:
         env = environment(device, folder)
@@ -82,7 +85,7 @@ def measure(python: str, tool: str, size: str, device: str) -> tuple[float, floa
             Worker(python, [name, size, device, *leak], folder, env) for name in (tool, "plain")
         ]
         try:
-            clocks = [[w.step() for w in workers] for _ in range(WARM_UP + SIZES[size].steps)]
+            clocks = [[w.step() for w in workers] for _ in range(WARM_UP + steps)]
         finally:
             for worker in workers:
                 worker.close()
@@ -98,12 +101,16 @@ def main() -> None:
     parser.add_argument("--only", default=",".join(TOOLS), help=f"of {', '.join(TOOLS)}")
     parser.add_argument("--sizes", help=f"of {', '.join(SIZES)}")
     parser.add_argument("--repeats", type=int, default=1, help="report the median and the range")
+    parser.add_argument("--steps", type=int, help=f"after {WARM_UP} to warm up")
     args = parser.parse_args()
     for tool in args.only.split(","):
         python = peers_python() if tool in PEERS else sys.executable
         for size in args.sizes.split(",") if args.sizes else USUAL_SIZES[args.device]:
             try:
-                results = [measure(python, tool, size, args.device) for _ in range(args.repeats)]
+                results = [
+                    measure(python, tool, size, args.device, args.steps)
+                    for _ in range(args.repeats)
+                ]
             except RuntimeError as error:
                 print(f"{tool:16} {size:12} failed: {error}", flush=True)
                 continue
