@@ -105,6 +105,12 @@ def plans(folder):
             "remote": {"model": remote},
             "too long": {"model": folder / "GPT2LMHeadModel", "seq_len": 4096},
             "too short": {"model": folder / "LlavaForConditionalGeneration", "seq_len": 8},
+            "unused adapters": {
+                "model": folder / "LlavaForConditionalGeneration",
+                "gpus": 2,
+                "lora": 8,
+                "checkpointing": True,
+            },
             "no checkpoints": {
                 "model": folder / "ResNetForImageClassification",
                 "checkpointing": True,
@@ -138,6 +144,11 @@ def test_every_kind_of_model_trains_and_evaluates(plans, kind):
     assert not isinstance(seen, str), seen
     assert held(seen, "forward") > held(seen) > 2.5 * held(seen, "setup")
     assert peak(seen, "eval") > held(seen)
+
+
+@pytest.mark.skipif(is_older("transformers", "5"), reason="its checkpoints are reentrant")
+def test_ddp_allows_adapters_on_a_layer_whose_output_is_not_used(plans):
+    assert plans["unused adapters"]["verdict"] == "fits"
 
 
 def test_guesses_and_made_up_inputs_are_listed(plans):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 
 from memprof.planning.cards import GpuSpec
 from memprof.planning.dry.cuda import process_group
@@ -72,8 +73,11 @@ class Replicated(Plain):
 
     def wrap(self, model: Any) -> Any:
         process_group.join(self.settings.gpus, self.log)
+        # Trainer looks for unused weights in every PEFT model. The reentrant checkpoints of
+        # transformers 4 cannot bear that, so there its users turn it off.
+        adapts = bool(self.settings.lora) and not transformers.__version__.startswith("4.")
         return torch.nn.parallel.DistributedDataParallel(
-            model.to(GPU), find_unused_parameters=not self.settings.checkpointing
+            model.to(GPU), find_unused_parameters=adapts or not self.settings.checkpointing
         )
 
     def accumulating(self) -> Context:
