@@ -1,4 +1,4 @@
-"""How long a 7B plan takes, and how much RAM a 70B plan needs. Exits with 1 if a target is missed.
+"""How long plans take, and how much RAM a 70B plan needs. Exits with 1 if a target is missed.
 
 CPU time is summed over the command and its workers, so it holds on a busy machine too.
 """
@@ -24,16 +24,18 @@ TO_70B = {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
 }
+A100 = "--gpu A100-80GB"
+ZERO_3 = "--gpu 24GB --gpus 4 --strategy zero3 --precision bf16-true --batch-size 4 --checkpointing"
 VERDICT_SECONDS, WAYS_OUT_SECONDS, RAM = 20, 60, 2 * GIB
 
 
 class Plan:
-    """One `memprof plan` with Trainer's defaults, which neither model fits."""
+    """One `memprof plan` that does not fit."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, options: str = A100) -> None:
         self.cpu = 0.0
         self.ram = 0
-        command = [sys.executable, "-m", "memprof", "plan", str(model), "--gpu", "A100-80GB"]
+        command = [sys.executable, "-m", "memprof", "plan", str(model), *options.split()]
         started = time.monotonic()
         with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             module_memory = threading.Thread(target=self._sample, args=(process,))
@@ -59,13 +61,16 @@ def main() -> int:
     small = Plan(LLAMA_7B)
     for name, (wall, cpu) in (("verdict", small.verdict), ("ways out", small.ways_out)):
         print(f"7B {name}: {wall:.1f} s, {cpu:.1f} s of CPU", flush=True)
+    sharded = Plan(LLAMA_7B.with_name("llava-13b"), ZERO_3)
+    print("13B under ZeRO-3, with ways out: {:.0f} s, {:.0f} s of CPU".format(*sharded.ways_out))
     with tempfile.TemporaryDirectory() as folder:
         config = json.loads((LLAMA_7B / "config.json").read_text()) | TO_70B
         Path(folder, "config.json").write_text(json.dumps(config))
         large = Plan(Path(folder))
     wall, cpu = large.ways_out
     print(f"70B, with ways out: {format_size(large.ram)} of RAM, {wall:.0f} s, {cpu:.0f} s of CPU")
-    in_time = min(small.verdict) < VERDICT_SECONDS and min(small.ways_out) < WAYS_OUT_SECONDS
+    slowest = max(min(plan.ways_out) for plan in (small, sharded))
+    in_time = min(small.verdict) < VERDICT_SECONDS and slowest < WAYS_OUT_SECONDS
     return 0 if in_time and large.ram < RAM else 1
 
 

@@ -17,14 +17,19 @@ OF_ACTIVATIONS = ["smaller eval batch", "smaller batch", "checkpointing", "fused
 
 # Gives an outcome for each of the settings, or the reason why there is none.
 DryRuns = Callable[[Sequence[TrainConfig]], list[DryRunOutcome | str]]
+# Names settings that will probably be asked for, so that an idle core can start on them.
+Expect = Callable[[Sequence[TrainConfig]], None]
 
 
 class Search:
     """Tries changes, the least invasive first, and adds those that help to the result."""
 
-    def __init__(self, answer: PlanResult, dry_runs: DryRuns, has_sdpa: bool) -> None:
+    def __init__(
+        self, answer: PlanResult, dry_runs: DryRuns, expect: Expect, has_sdpa: bool
+    ) -> None:
         self._answer = answer
         self._dry_runs = dry_runs
+        self._expect = expect
         self._base = answer.outcome
         self._settings = answer.outcome.settings
         card = self._base.request.card
@@ -32,6 +37,9 @@ class Search:
         self._deep = [c for c in deep_changes(card) if self._changes(c)]
 
     def run(self) -> None:
+        if not self._state_fits(self._base):
+            counts = [n for n in reversed(GPU_COUNTS) if n >= max(self._likely_gpus())]
+            self._expect([sharded(self._settings, gpus) for gpus in counts[:2]])
         largest = self._largest_batch()
         if self._base.verdict == "fits":
             self._fewest_gpus([])
@@ -100,7 +108,7 @@ class Search:
 
     def _combine(self, combinations: list[list[Change]]) -> bool:
         """Offers the combinations that fit, trimming the first; if none fits, the nearest."""
-        combinations = [self._without_idle(changes) for changes in combinations]
+        combinations = [*filter(self._may_fit, map(self._without_idle, combinations))]
         outcomes = self._outcomes([self._after(changes) for changes in combinations])
         tried = [(c, o) for c, o in zip(combinations, outcomes, strict=True) if o is not None]
         good = [changes for changes, outcome in tried if self._is_enough(outcome)]
@@ -111,6 +119,12 @@ class Search:
             if all(outcome.needed != option.outcome.needed for option in self._answer.options):
                 self._offer({_names(best): self._after(best)})
         return any(self._offer({_names(changes): self._after(changes) for changes in good}))
+
+    def _may_fit(self, changes: list[Change]) -> bool:
+        """Not if its one change to the state, which has been tried alone, left too much of that."""
+        of_state = [change for change in changes if change.name not in OF_ACTIVATIONS]
+        outcome = self._outcome(self._after(of_state)) if len(of_state) <= 1 else None
+        return outcome is None or self._state_fits(outcome)
 
     def _without_idle(self, changes: list[Change]) -> list[Change]:
         """Mixed precision, say, adds nothing to 16-bit weights."""
@@ -193,7 +207,7 @@ class Search:
         state = prediction.phases["optimizer_step"].end_allocated or 0
         room = AIM * self._base.request.room(s) - (prediction.peak_allocated - state)
         enough = [n for n in GPU_COUNTS if n > s.gpus and n * room >= s.gpus * state]
-        return [min(enough, default=GPU_COUNTS[0]), s.gpus]
+        return [s.gpus, min(enough, default=GPU_COUNTS[0])]
 
     def _last_that_fits(
         self,

@@ -106,7 +106,8 @@ def plan_model(request: PlanRequest, send: Send) -> PlanResult:
     answer = PlanResult(outcome, model.subject)
     send("verdict", answer)
     if request.search:
-        Search(answer, dry_runs, model.has_sdpa).run()
+        with contextlib.closing(dry_runs):
+            Search(answer, dry_runs, dry_runs.expect, model.has_sdpa).run()
     return answer
 
 
@@ -122,28 +123,43 @@ class Forks:
     ) -> None:
         self._request, self._base, self._dry_run, self._send = request, base, dry_run, send
         self._known: dict[TrainConfig, DryRunOutcome | str] = {}
+        self._expected: list[TrainConfig] = []
+        self._running: dict[Any, tuple[TrainConfig, Any]] = {}  # by the end of its pipe
         self.at_once = 1
         self._context = multiprocessing.get_context("fork")
 
     def __call__(self, wanted: Sequence[TrainConfig]) -> list[DryRunOutcome | str]:
-        waiting = [settings for settings in dict.fromkeys(wanted) if settings not in self._known]
-        running: dict[Any, tuple[TrainConfig, Any]] = {}
-        while waiting or running:
-            while waiting and len(running) < self.at_once:
-                settings = waiting.pop(0)
-                if problem := objection(settings, self._request.card) or _import_for(settings):
-                    self._known[settings] = problem
-                    continue
-                flags = settings.flags_since(self._base)
-                self._send("progress", f"trying {flags}" if flags else "dry run")
-                receiver, sender = self._context.Pipe(duplex=False)
-                process = self._context.Process(target=self._child, args=(settings, sender))
-                process.start()
-                sender.close()
-                running[receiver] = settings, process
-            for ready in wait(list(running)) if running else ():
-                self._collect(ready, *running.pop(ready))
+        while any(settings not in self._known for settings in wanted):
+            for settings in (*wanted, *self._expected):
+                if len(self._running) < self.at_once:
+                    self._start(settings)
+            if any(settings not in self._known for settings in wanted):
+                for ready in wait(list(self._running)):
+                    self._collect(ready, *self._running.pop(ready))
         return [self._known[settings] for settings in wanted]
+
+    def expect(self, later: Sequence[TrainConfig]) -> None:
+        """These run whenever a core would be idle."""
+        self._expected += later
+
+    def close(self) -> None:
+        for _, process in self._running.values():
+            process.kill()
+            process.join()
+
+    def _start(self, settings: TrainConfig) -> None:
+        if settings in self._known or any(settings == s for s, _ in self._running.values()):
+            return
+        if problem := objection(settings, self._request.card) or _import_for(settings):
+            self._known[settings] = problem
+            return
+        flags = settings.flags_since(self._base)
+        self._send("progress", f"trying {flags}" if flags else "dry run")
+        receiver, sender = self._context.Pipe(duplex=False)
+        process = self._context.Process(target=self._child, args=(settings, sender))
+        process.start()
+        sender.close()
+        self._running[receiver] = settings, process
 
     def _collect(self, receiver: Any, settings: TrainConfig, process: Any) -> None:
         with receiver, contextlib.suppress(EOFError):

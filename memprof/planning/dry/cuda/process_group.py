@@ -58,12 +58,14 @@ def _spare_deepspeed_its_bookkeeping() -> None:
         known: dict[tuple[Any, ...], list[Any]] = {}
 
         def iter_params(module: Any, recurse: bool = False) -> list[Any]:
-            key = (module, recurse, len(getattr(module, "_external_params", ())))
+            key = (module, recurse, len(vars(module).get("_external_params", ())))
             if key not in known:
                 known[key] = list(list_weights(module, recurse))
             return known[key]
 
         vars(coordinator)["iter_params"] = iter_params
+    if is_leaf := getattr(coordinator, "z3_leaf_module", None):
+        vars(coordinator)["z3_leaf_module"] = functools.cache(is_leaf)
 
 
 def name_deepspeed_buffers(zero: Any, log: AllocationLog) -> None:
