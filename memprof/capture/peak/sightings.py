@@ -26,7 +26,7 @@ class Label(NamedTuple):
         """This label, with its gaps filled from the other."""
         if self is NO_LABEL:
             return other
-        return Label(*[a if a is not None else b for a, b in zip(self, other, strict=True)])
+        return Label._make([a if a is not None else b for a, b in zip(self, other, strict=True)])
 
 
 NO_LABEL = Label()
