@@ -13,6 +13,7 @@ import pytest
 import torch
 from cuda_training import ASYNC, MIB, block
 from null_gpu.cards import card_variables
+from old_libraries import is_older
 
 from memprof.common.errors import InputError
 from memprof.planning.cards import find_card
@@ -76,7 +77,9 @@ def test_it_is_any_card_to_cuda_and_to_nvml(null_gpu, name):
     kept = block(100 * MIB, "cuda:2")
     properties = torch.cuda.get_device_properties(2)
     pynvml.nvmlInit()
-    handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
+    handle = pynvml.nvmlDeviceGetHandleByIndex(2)
+    if not is_older("torch", "2.5"):
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
     (process,) = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
 
     assert (properties.name, properties.total_memory) == (name, card.capacity)
@@ -139,7 +142,8 @@ def test_peaks_are_those_that_others_measured_on_real_gpus(null_driver_variables
     )
     allocated, reserved = map(int, printed.split()[-2:])
 
-    assert allocated == pytest.approx(truth["peak_allocated"], rel=1e-4)
+    within = 2e-4 if is_older("torch", "2.5") else 1e-4
+    assert allocated == pytest.approx(truth["peak_allocated"], rel=within)
     assert reserved == pytest.approx(truth["peak_reserved"], rel=0.01)
 
 

@@ -243,6 +243,8 @@ def test_a_process_with_no_memory_left_still_prints_and_writes(tmp_path):
 @pytest.fixture
 def allow(card):
     """Caps the allocator at so many bytes more than it holds."""
+    if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
+        pytest.skip("this torch does not tell its cap")
 
     def cap(room):
         total = torch.cuda.get_device_properties(0).total_memory

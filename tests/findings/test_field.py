@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from fork_server import ForkServer, libraries_of
+from old_libraries import is_older
 
 import memprof
 from memprof.sources.host import malloc_totals
@@ -29,6 +30,8 @@ def obstacle(name):
         return "needs Pillow"
     if name == "native_handles.py" and malloc_totals() is None:
         return "needs glibc's mallinfo2"
+    if name == "fast_weights_adaptation.py" and is_older("torch", "2.5"):
+        return "needs a torch that shows a graph's saved tensors"
     return None
 
 

@@ -9,6 +9,7 @@ import pytest
 from cases.scoring import misses
 from fork_server import ForkServer, libraries_of
 from null_gpu.cards import SMALL_WORKSPACES
+from old_libraries import is_older
 
 import memprof
 
@@ -61,11 +62,12 @@ def test_training_case(server, cuda_variables, tmp_path, name):
     if cuda_variables and name in NEED_REAL_VALUES:
         pytest.skip(f"needs real values: {NEED_REAL_VALUES[name]}")
     source, device = moved((CASES / "training" / name).read_text())
+    if cuda_variables and device and is_older("torch", "2.5"):
+        pytest.skip("needs real values: this Adam counts its steps on the default device")
     (tmp_path / name).write_text(source)
     # The cases are a few MiB in all. Workspaces of 64 MiB would turn their spikes into notes.
-    before = (
-        f"import torch; torch.backends.cudnn.enabled = False; torch.set_default_device({device!r})"
-    )
+    before = "import torch; torch.backends.cudnn.enabled = False"
+    before += f"; torch.set_default_device({device!r})" if device else ""
     findings = findings_of(
         server, tmp_path / name, tmp_path, variables=SMALL_WORKSPACES, before=before
     )

@@ -27,6 +27,8 @@ def fail(server, tmp_path):
     """Runs a case until it is out of memory. Gives the run, that finding and its rows."""
 
     def run_case(name, gpu, **variables):
+        if variables.get("STRATEGY") in ("ddp", "fsdp2") and is_older("torch", "2.6"):
+            pytest.skip("the case needs torch 2.6")
         variables |= null_driver.card_variables(find_card(gpu))
         status, output = server.run(CASES / name, tmp_path, variables)
         assert status == 1 and "internal error" not in output, output
