@@ -82,13 +82,21 @@ def rehearse(args: argparse.Namespace) -> int | None:
     return status
 
 
+def why_cannot_rehearse() -> str | None:
+    if lack := null_driver.why_unavailable():
+        return lack
+    if null_driver.torch_version() < (2, 9):  # the first with torch.library.get_kernel
+        return "that needs torch 2.9 or later"
+    return None
+
+
 def _checked(args: argparse.Namespace) -> GpuSpec:
     card = find_card(args.simulate)
     if args.gpus is not None and not 1 <= args.gpus <= MOST_RANKS:
         raise InputError(f"--gpus takes a whole number from 1 to {MOST_RANKS:,}, not {args.gpus}")
     if args.steps is not None and args.steps < 1:
         raise InputError(f"--steps must be at least 1, not {args.steps}")
-    if lack := null_driver.why_unavailable():
+    if lack := why_cannot_rehearse():
         raise InputError(f"cannot rehearse here, since {lack}; `memprof plan` predicts without it")
     if is_disabled():
         raise InputError("MEMPROF_DISABLE is set, so a rehearsal would record nothing: unset it")

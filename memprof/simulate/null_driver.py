@@ -74,13 +74,17 @@ def _library() -> Path | None:
 
 
 def cuda_release() -> str | None:
-    """From torch's version file: importing torch would bind it to the real driver."""
+    return next(map(str, torch_version("cuda")), None)
+
+
+def torch_version(name: str = "__version__") -> tuple[int, ...]:
+    """Major and minor, from torch's version file: importing it would bind the real driver."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        return None
+        return ()
     text = Path(spec.origin).with_name("version.py").read_text()
-    match = re.search(r"^cuda\b.*= *['\"](\d+)", text, re.MULTILINE)
-    return match[1] if match else None
+    match = re.search(rf"^{name}\b.*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
+    return tuple(map(int, match.groups())) if match else ()
 
 
 def _in_front(variable: str, path: Path) -> str:

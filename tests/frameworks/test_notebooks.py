@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from memprof.simulate.null_driver import why_unavailable
+from memprof.simulate.command import why_cannot_rehearse
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
@@ -35,7 +35,7 @@ def test_a_notebook_is_stored_without_outputs(path):
 def test_a_notebook_runs_and_shows_its_results(path, tmp_path):
     """Each ends by asserting its own claims."""
     notebook = nbformat.read(path, as_version=4)
-    if "--simulate" in path.read_text() and (lack := why_unavailable()):
+    if "--simulate" in path.read_text() and (lack := why_cannot_rehearse()):
         pytest.skip(lack)
     plots = sum(".plot()" in cell.source for cell in notebook.cells if cell.cell_type == "code")
     outputs = execute(notebook, tmp_path)

@@ -57,6 +57,8 @@ def fail(server, tmp_path):
 def test_figures_and_advice_are_this_ranks(fail, strategy, gpu, state, offered, not_offered):
     if strategy.startswith("zero"):
         pytest.importorskip("deepspeed")
+    if strategy == "zero3" and is_older("deepspeed", "0.15"):
+        pytest.skip("this DeepSpeed fills the card before the update")
     _, finding, details = fail("sharded.py", gpu, STRATEGY=strategy, DS_ACCELERATOR="cuda")
 
     assert f"optimizer state need {state} here" in details["state"]

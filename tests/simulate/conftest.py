@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import memprof
-from memprof.simulate import null_driver
+from memprof.simulate.command import why_cannot_rehearse
 
 JOBS = Path(__file__).with_name("jobs")
 
@@ -13,7 +13,7 @@ JOBS = Path(__file__).with_name("jobs")
 @pytest.fixture(scope="session")
 def rehearse(cli, tmp_path_factory):
     """`memprof run --simulate GPU ...`, in which a name from `jobs/` stands for its path."""
-    if lack := null_driver.why_unavailable():
+    if lack := why_cannot_rehearse():
         pytest.skip(lack)
     caches = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("caches")), "HF_HUB_OFFLINE": "1"}
 

@@ -11,6 +11,7 @@ import pytest
 from trees import state_of
 
 from memprof.simulate import landlock, null_driver
+from memprof.simulate.command import why_cannot_rehearse
 
 CHANGES = Path(__file__).with_name("jobs") / "file_changes.py"
 
@@ -128,14 +129,19 @@ print(json.dumps({{
 def test_bad_input_is_refused_in_one_line(cli, words, cause):
     done = cli("run", *words.split())
     assert done.returncode == 2 and len(done.stderr.splitlines()) == 1
-    assert cause in done.stderr or null_driver.why_unavailable() in done.stderr
+    assert cause in done.stderr or why_cannot_rehearse() in done.stderr
 
 
-def test_without_torchs_cuda_build_it_points_to_plan(cli, tmp_path):
+@pytest.mark.parametrize(
+    ("release", "cuda", "cause"),
+    [("2.13.0+cpu", None, "CUDA 12 or 13"), ("2.8.0+cu128", "12.8", "torch 2.9 or later")],
+)
+def test_with_a_torch_that_cannot_rehearse_it_points_to_plan(cli, tmp_path, release, cuda, cause):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").touch()
-    (tmp_path / "torch/version.py").write_text("cuda = None\n")
+    (tmp_path / "torch/version.py").write_text(f"__version__ = {release!r}\ncuda = {cuda!r}\n")
     (tmp_path / "train.py").touch()
     done = cli("run", "--simulate", "T4", "train.py", cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and "memprof plan" in line
+    assert cause in line or sys.platform != "linux"
