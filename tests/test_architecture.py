@@ -5,6 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from old_libraries import is_older
+
+pytestmark = pytest.mark.skipif(is_older("import-linter", "2.18"), reason="cannot read the rules")
+
 ROOT = Path(__file__).parent.parent
 LINT = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(sys.argv[1]))"
 

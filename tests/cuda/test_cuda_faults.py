@@ -104,7 +104,7 @@ def test_a_step_can_be_captured_in_a_graph(null_gpu, tmp_path, capsys, backend):
 def test_peaks_and_leaks_survive_the_loss_of_a_private_name(null_gpu, tmp_path, capsys, name):
     null_gpu()
     torch.cuda.init()
-    delattr(torch._C, name)
+    vars(torch._C).pop(name, None)  # an old torch never had some
     prof = leaking_run(tmp_path)
 
     assert devices_of(prof)["cuda:0"]["peak_allocated"] == torch.cuda.max_memory_allocated()

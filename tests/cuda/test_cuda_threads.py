@@ -28,6 +28,7 @@ def collect_on_another_thread():
     thread.join()
 
 
+@pytest.mark.skipif(not hasattr(torch.cuda, "MemPool"), reason="needs a later torch")
 def test_an_allocator_that_calls_python_with_its_lock_held_goes_on(null_gpu, tmp_path):
     def while_locked():
         wait_for_heartbeat()

@@ -12,6 +12,7 @@ from memprof.sources.nvml import Nvml
 pytestmark = pytest.mark.usefixtures("no_report")
 
 OTHERS = 3000 * MIB
+HAS_UUID = hasattr(getattr(torch._C, "_CudaDeviceProperties", None), "uuid")
 
 
 def driver_view(folder):
@@ -31,7 +32,10 @@ def driver_view(folder):
 
 @pytest.fixture
 def machine(monkeypatch):
-    return OddMachine(monkeypatch)
+    odd = OddMachine(monkeypatch)
+    if not HAS_UUID:
+        odd.hidden_cards = 0
+    return odd
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +65,7 @@ def test_the_right_device_is_found(null_gpu, machine, monkeypatch, tmp_path, odd
     cuda = null_gpu(devices=3, others=OTHERS)
     vars(machine).update(oddity)
     if not has_uuid:  # as in torch 2.4
-        monkeypatch.delattr(torch._C._CudaDeviceProperties, "uuid")
+        monkeypatch.delattr(torch._C._CudaDeviceProperties, "uuid", raising=False)
     if oddity and not has_uuid:
         machine.hidden_cards = 0
 
@@ -115,7 +119,7 @@ def test_an_old_driver_counts_its_own_share_as_used(null_gpu, machine, tmp_path)
         ("nvmlInit", "LIBRARY_NOT_FOUND"),
         ("nvmlInit", "DRIVER_NOT_LOADED"),
         ("nvmlInit", "LIB_RM_VERSION_MISMATCH"),
-        ("nvmlDeviceGetHandleByUUID", "NO_PERMISSION"),
+        ("nvmlDeviceGetHandleBy" + ("UUID" if HAS_UUID else "Index"), "NO_PERMISSION"),
         ("nvmlDeviceGetMemoryInfo", "NOT_SUPPORTED"),
         ("nvmlDeviceGetMemoryInfo", "GPU_IS_LOST"),
     ],

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from old_libraries import is_older
 from written_ranks import Rank
 
 import memprof
@@ -73,4 +74,6 @@ def test_several_devices_in_one_process(null_gpu, tmp_path, layers_on_first):
     weights = [device["composition"]["parameters"] / MIB for device in devices]
     assert weights == [32 * layers_on_first, 32, 32]
     found = [(f.severity, f.cause, f.device) for f in imbalance_in(prof.run)]
-    assert found == [("warning", "placement", "cuda:0")] * (layers_on_first > 1)
+    # With no UUIDs the context's size is unknown, so the card does not look full.
+    severity = "note" if is_older("torch", "2.5") else "warning"
+    assert found == [(severity, "placement", "cuda:0")] * (layers_on_first > 1)

@@ -1,6 +1,7 @@
 """Each saving is applied, and the peak falls by what it promised."""
 
 import pytest
+from old_libraries import is_older
 
 LANGUAGE_MODEL = """
     from torch.utils.checkpoint import checkpoint
@@ -200,6 +201,8 @@ def test_the_peak_falls_by_what_was_promised_and_it_is_not_offered_again(peak_of
         return
     if cause == "8bit_optimizer":
         pytest.importorskip("bitsandbytes")
+    if cause.startswith(("retain_graph", "attention")) and is_older("torch", "2.5"):
+        pytest.skip("needs a torch that shows a graph's saved tensors")
 
     before, after = peak_of(program), peak_of(program.replace(old, new))
 

@@ -15,6 +15,7 @@ import memprof
 
 
 def train(case, folder):
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # an old Trainer leaves it set
     precision, options = case.get("precision", "fp32"), {"use_cpu": not torch.cuda.is_available()}
     config = transformers.AutoConfig.from_pretrained(case["model"])
     if strategy := case.get("strategy"):
