@@ -75,6 +75,29 @@ def test_an_evaluation(tmp_path, model, optimizer):
     assert "held by outputs[*]" in tensors.splitlines()[0]
 
 
+def test_what_set_up_left_behind_is_not_blamed_on_the_first_evaluation(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path) as prof:
+        last_folds_model = torch.ones(2048, 2048)
+        with prof.phase("eval"), torch.no_grad():
+            model.eval()(batch())
+            del last_folds_model
+        train(model.train(), optimizer, 10)
+    assert [(f.kind, f.phase) for f in prof.run.findings] == [("phase_spike", "setup")]
+
+
+def test_what_is_loaded_for_an_evaluation_is_its_spike(tmp_path, model, optimizer):
+    with memprof.profile(tmp_path) as prof:
+        train(model, optimizer, 20)
+        judge = torch.ones(2048, 2048)
+        with torch.no_grad():
+            model.eval()(batch())
+        del judge
+        train(model.train(), optimizer, 20)
+    finding, _ = only_finding(prof)
+    assert (finding.kind, finding.cause) == ("eval_spike", "allocated_before")
+    assert [site.code for site in finding.sites] == ["judge = torch.ones(2048, 2048)"]
+
+
 def test_a_batch_whose_cost_is_outside_the_model(tmp_path, model, optimizer):
     with memprof.profile(tmp_path) as prof:
         for step in range(30):

@@ -35,6 +35,8 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
         for evaluation in evaluations
         if evaluation.peak_allocated
         and (normal := _normal_peak(evaluation, training, recording)) > 0
+        # What the first one inherits, such as the last fold's model, is set-up's spike.
+        and (evaluation.row or not _inherited_most(evaluation, evaluation.peak_allocated, normal))
     ]
     if not measured:
         return
@@ -61,6 +63,7 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     compared = "the training peak" if len(series) else "what one batch needs"
     device = series.device.index
     excess = excess_at_spike(recording, device, ("eval",), evaluation.step, peak, normal)
+    own_sites = [] if cause == "allocated_before" and excess.sites else evaluation.sites
     yield Finding(
         kind="eval_spike",
         severity=severity,
@@ -73,11 +76,16 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
         phase="eval",
         step=evaluation.step,
         bytes=peak - normal,
-        sites=(holder.sites if holder else []) or evaluation.sites or excess.sites,
+        sites=(holder.sites if holder else []) or own_sites or excess.sites,
         holder=holder.path if holder and user_keeps_them else None,
         _details=excess.details,
         _rows=(max(evaluation.row - 10, 0), evaluation.row + 10),
     )
+
+
+def _inherited_most(evaluation: Evaluation, peak: int, normal: int) -> bool:
+    """Whether most of the excess was already there when the evaluation began."""
+    return evaluation.start_allocated - normal > peak - evaluation.start_allocated
 
 
 def _normal_peak(evaluation: Evaluation, training: np.ndarray, recording: Recording) -> int:
@@ -108,6 +116,10 @@ def _explain(
         evaluation.batches > 2 and 3 * evaluation.piled > rise and rise > 1.3 * one_batch
     )
     saves = f"Saves about {format_size(rise - one_batch)}."
+    if _inherited_most(evaluation, peak, normal):
+        why = f"because {format_size(evaluation.start_allocated)} is in use when it begins"
+        fix = "Shrink what is loaded or copied just before evaluation. Smaller batches save little."
+        return "allocated_before", why, fix
     if evaluation.gradients_on:
         saves = saves if keeps_outputs else "That frees each layer's activations as it goes."
         why = "because gradients are on" + (
