@@ -33,6 +33,7 @@ aten = torch.ops.aten
 # The largest tensors that keep values, and the most that they may take together.
 GUESSED_FLOATS, EXACT_FLOATS, INDICES, ALL_VALUES = KIB, 64 * KIB, 64 * MIB, 256 * MIB
 _INDEX_TYPES = (torch.int64, torch.int32, torch.bool)
+_EMPTY = torch.empty(0, device=HOST)
 
 
 class CannotRun(InputError):
@@ -108,7 +109,18 @@ class DryRun(torch_private.DispatchMode):
             with self:
                 return torch_private.call_cpu_kernel(operator, *args, **kwargs)
         with torch_private.no_torch_function():
+            if facts.kind is Kind.EXCHANGE:
+                return self._exchange(Call(operator, args, kwargs, list(args[:2])))
             return self._run(operator, facts, args, kwargs)
+
+    def _exchange(self, call: Call) -> Any:
+        """The fake group copies once for each rank, so those copies must not come back here."""
+        output, source, *rest = call.args
+        tensors = [_EMPTY if call.has_no_data else self.tensors.values(t) for t in (output, source)]
+        _, work = torch_private.call_cpu_kernel(call.operator, *tensors, *rest, **call.kwargs)
+        if call.guessed and (entry := entry_of(output)):
+            entry.guessed = True
+        return output, work
 
     def _run(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> Any:
         inputs: list[Tensor] = []

@@ -17,6 +17,7 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ONLY_LOOK = {"is_same_size", "is_set_to", "is_pinned", "_has_compatible_shallow_copy_type"}
 _PLUMBING = {"profiler", "prim"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "fsdp"}
+_EXCHANGES = {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}
 
 
 class Kind(enum.Enum):
@@ -25,6 +26,7 @@ class Kind(enum.Enum):
     METADATA = enum.auto()  # touches no values, so it can run as it is
     COMPOSITE = enum.auto()  # made of other operators
     COLLECTIVE = enum.auto()
+    EXCHANGE = enum.auto()  # a collective that fills its first argument from its second
     RESIZE = enum.auto()
     IN_PLACE = enum.auto()
     BY_VALUE = enum.auto()  # values decide its result's shape, or go to Python
@@ -59,7 +61,9 @@ def facts_of(operator: Operator) -> Facts:
     has_out = any(schema.arguments[at].kwarg_only for at, _ in written)
     returns_self = len(schema.returns) == 1 and schema.returns[0].alias_info is not None
     by_value = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-    if operator.namespace in _COLLECTIVES:
+    if schema.name in _EXCHANGES:
+        kind = Kind.EXCHANGE
+    elif operator.namespace in _COLLECTIVES:
         kind = Kind.COLLECTIVE
     elif operator.namespace in _PLUMBING or name in _ONLY_LOOK or name.startswith("sym_"):
         kind = Kind.METADATA

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from memprof.planning.cards import GpuSpec
-from memprof.planning.dry.cuda import process_group
+from memprof.planning.dry.cuda import process_group, zero
 from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.operators import convert
@@ -158,7 +158,7 @@ class Zero(Plain):
         self.input_dtype = self.half or torch.float32
         announce_ranks(settings.gpus)
         process_group.join(settings.gpus, log)
-        process_group.place_deepspeed_on(card, deepspeed, log)
+        zero.place_deepspeed_on(card, deepspeed, log)
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
     def loading(self) -> Context:
@@ -168,10 +168,10 @@ class Zero(Plain):
 
     def prepare(self, model: Any) -> None:
         self.optimizer = make_optimizer(str(self.settings.optimizer), model, self.log)
-        self.model, zero, *_ = self._deepspeed.initialize(
+        self.model, partitioned, *_ = self._deepspeed.initialize(
             model=model, optimizer=self.optimizer, config=self._config
         )
-        process_group.name_deepspeed_buffers(zero, self.log)
+        zero.name_deepspeed_buffers(partitioned, self.log)
 
     def forward(self, batch: dict[str, Any]) -> Any:
         return self.model(**batch)

@@ -9,7 +9,7 @@ import torch
 from memprof.common.errors import InputError
 from memprof.common.imports import when_imported
 from memprof.planning.cards import GpuSpec
-from memprof.planning.dry.cuda import process_group
+from memprof.planning.dry.cuda import zero
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
 from memprof.planning.dry.model.optimizers import adapt_bitsandbytes
@@ -131,7 +131,7 @@ def _adapt_lightning(package: Any, tracker: ScriptPhaseTracker) -> None:
 
 
 def _adapt_deepspeed(deepspeed: Any, card: GpuSpec, log: AllocationLog) -> None:
-    process_group.place_deepspeed_on(card, deepspeed, log)
+    zero.place_deepspeed_on(card, deepspeed, log)
     initialize = deepspeed.initialize
 
     def in_place_adam(parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +140,7 @@ def _adapt_deepspeed(deepspeed: Any, card: GpuSpec, log: AllocationLog) -> None:
     @functools.wraps(initialize)
     def initializing(*args: Any, **kwargs: Any) -> Any:
         made = initialize(*args, **kwargs)
-        process_group.name_deepspeed_buffers(made[1], log)
+        zero.name_deepspeed_buffers(made[1], log)
         return made
 
     # Their kernels would be compiled, and would write to tensors that have no memory.
