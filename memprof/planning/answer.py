@@ -46,7 +46,7 @@ class DryRunOutcome:
     @property
     def host_failing_phase(self) -> str | None:
         limit = self.request.host_memory
-        over = (p for p, size in self.prediction.host.items() if limit is not None and size > limit)
+        over = (p for p, size in self.prediction.host_spans if limit is not None and size > limit)
         return next(over, None)
 
     @property
@@ -56,6 +56,17 @@ class DryRunOutcome:
     @property
     def fits(self) -> bool:
         return self.failing_phase is None
+
+    @property
+    def model_fits(self) -> bool:
+        """If not, no other optimizer can help: it makes its state only in the first step."""
+        return (self.prediction.phases["setup"].end_allocated or 0) <= self.request.largest_room
+
+    @property
+    def state_fits(self) -> bool:
+        """If not, no change to the activations can help. Those never go to the host."""
+        between_steps = self.prediction.phases["optimizer_step"].end_allocated or 0
+        return between_steps <= self.request.largest_room and not self.host_failing_phase
 
     @property
     def gpu_is_tight(self) -> bool:

@@ -34,7 +34,7 @@ class Prediction:
     failing_request: int | None
     composition: Composition
     largest: list[PeakTensors]
-    host: dict[str, int]  # the node's peak in each phase
+    host_spans: list[tuple[str, int]]  # the node's peak in each phase of each step, in order
     host_at_load: int
     assumptions: list[str]
     with_expandable_segments: "Prediction | None" = None
@@ -56,6 +56,11 @@ class Prediction:
     @property
     def peak_phase(self) -> str:
         return self.composition.phase
+
+    @property
+    def host(self) -> dict[str, int]:
+        """The node's peak in each phase."""
+        return dict(sorted(self.host_spans, key=lambda span: span[1]))
 
     @property
     def host_bytes(self) -> int:
@@ -92,7 +97,7 @@ def _predict(trace: Trace, room: int, expandable: bool) -> Prediction:
         failing_request=whole.failing_request,
         composition=Composition(device=0, phase=whole.peak_phase, **roles),
         largest=_largest(alive),
-        host={phase: peak * trace.ranks_on_node for phase, peak in _host_peaks(trace).items()},
+        host_spans=[(phase, peak * trace.ranks_on_node) for phase, peak in _host_peaks(trace)],
         host_at_load=_host_at_load(trace) * trace.ranks_on_node,
         assumptions=trace.assumptions,
     )
@@ -154,19 +159,19 @@ def _largest(alive: list[Allocation]) -> list[PeakTensors]:
 
 
 def _host_at_load(trace: Trace) -> int:
-    return _host_peaks(replace(trace, events=trace.events[: trace.loaded_at]))["setup"]
+    loading = replace(trace, events=trace.events[: trace.loaded_at])
+    return max(peak for phase, peak in _host_peaks(loading) if phase == "setup")
 
 
-def _host_peaks(trace: Trace) -> dict[str, int]:
-    peaks: dict[str, int] = {}
+def _host_peaks(trace: Trace) -> Iterator[tuple[str, int]]:
     level = 0
     alive: set[Allocation] = set()
     for phase, span in _spans(trace):
-        peaks[phase] = max(peaks.get(phase, 0), level)
+        peak = level
         for event in trace.events[span.start : span.stop]:
             if event is None or event.on_gpu:
                 continue
             level += -event.size if event in alive else event.size
             alive ^= {event}
-            peaks[phase] = max(peaks[phase], level)
-    return peaks
+            peak = max(peak, level)
+        yield phase, peak

@@ -52,10 +52,10 @@ class TrainConfig:
         return self.strategy not in (None, "ddp")
 
     def flags_since(self, before: "TrainConfig") -> str:
-        """The command-line options that turn `before` into these."""
+        """The command-line options that turn `before` into these, but for flags to drop."""
         words = []
         for name, value in vars(self).items():
-            if value != getattr(before, name) and value is not None:
+            if value != getattr(before, name) and value is not None and value is not False:
                 words += [flag(name)] if value is True else [flag(name), str(value)]
         return shlex.join(words)
 

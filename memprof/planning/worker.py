@@ -18,9 +18,10 @@ from memprof.planning.answer import DryRunOutcome, PlanResult
 from memprof.planning.guards import without_hub_kernels
 from memprof.planning.options import objection, packages_needed
 from memprof.planning.runner import how_it_ended
-from memprof.planning.search import Search, add_allocator_option
+from memprof.planning.search import head_start, search
 from memprof.planning.settings import PlanRequest, TrainConfig
 from memprof.planning.trace import Trace
+from memprof.planning.ways_out import add_allocator_option
 
 AT_ONCE = 4  # at most, where there are that many cores
 ALONE_FROM = 20e9  # parameters: two dry runs of a larger model can pass 2 GiB of RAM
@@ -97,18 +98,20 @@ def plan_model(request: PlanRequest, send: Send) -> PlanResult:
 
     model = ConfigModel(request)
     settings = model.with_defaults(request.settings)
-    dry_runs = Forks(request, settings, lambda each: dry_run(request, model, each), send)
+    forks = Forks(request, settings, lambda each: dry_run(request, model, each), send)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    dry_runs.at_once = min(AT_ONCE, cores or 1) if model.parameters < ALONE_FROM else 1
-    (outcome,) = dry_runs([settings])
-    if isinstance(outcome, str):
-        raise InputError(outcome)
-    answer = PlanResult(outcome, model.subject)
-    send("verdict", answer)
-    if request.search:
-        with contextlib.closing(dry_runs):
-            Search(answer, dry_runs, dry_runs.expect, model.has_sdpa).run()
-    return answer
+    forks.at_once = min(AT_ONCE, cores or 1) if model.parameters < ALONE_FROM else 1
+    ahead = head_start(settings, request.card, model.parameters) if request.search else []
+    with contextlib.closing(forks):
+        while settings not in forks.known:
+            forks.advance([settings, *ahead])
+        if isinstance(outcome := forks.known[settings], str):
+            raise InputError(outcome)
+        answer = PlanResult(outcome, model.subject)
+        send("verdict", answer)
+        if request.search:
+            return search(answer, forks.known, forks.advance, model.has_sdpa)
+        return answer
 
 
 class Forks:
@@ -122,36 +125,38 @@ class Forks:
         send: Send,
     ) -> None:
         self._request, self._base, self._dry_run, self._send = request, base, dry_run, send
-        self._known: dict[TrainConfig, DryRunOutcome | str] = {}
-        self._expected: list[TrainConfig] = []
+        self.known: dict[TrainConfig, DryRunOutcome | str] = {}
         self._running: dict[Any, tuple[TrainConfig, Any]] = {}  # by the end of its pipe
         self.at_once = 1
         self._context = multiprocessing.get_context("fork")
 
-    def __call__(self, wanted: Sequence[TrainConfig]) -> list[DryRunOutcome | str]:
-        while any(settings not in self._known for settings in wanted):
-            for settings in (*wanted, *self._expected):
-                if len(self._running) < self.at_once:
-                    self._start(settings)
-            if any(settings not in self._known for settings in wanted):
-                for ready in wait(list(self._running)):
-                    self._collect(ready, *self._running.pop(ready))
-        return [self._known[settings] for settings in wanted]
-
-    def expect(self, later: Sequence[TrainConfig]) -> None:
-        """These run whenever a core would be idle."""
-        self._expected += later
+    def advance(self, wanted: Sequence[TrainConfig]) -> None:
+        """Works on these alone, the first ones first, until one more of them is known."""
+        self._stop_all_but(wanted)
+        before = len(self.known)
+        for settings in wanted:
+            if len(self._running) < self.at_once and len(self.known) == before:
+                self._start(settings)
+        if len(self.known) == before:
+            for ready in wait(list(self._running)):
+                self._collect(ready, *self._running.pop(ready))
 
     def close(self) -> None:
-        for _, process in self._running.values():
-            process.kill()
-            process.join()
+        self._stop_all_but([])
+
+    def _stop_all_but(self, wanted: Sequence[TrainConfig]) -> None:
+        for receiver, (settings, process) in list(self._running.items()):
+            if settings not in wanted:
+                process.kill()
+                process.join()
+                receiver.close()
+                del self._running[receiver]
 
     def _start(self, settings: TrainConfig) -> None:
-        if settings in self._known or any(settings == s for s, _ in self._running.values()):
+        if settings in self.known or any(settings == s for s, _ in self._running.values()):
             return
         if problem := objection(settings, self._request.card) or _import_for(settings):
-            self._known[settings] = problem
+            self.known[settings] = problem
             return
         flags = settings.flags_since(self._base)
         self._send("progress", f"trying {flags}" if flags else "dry run")
@@ -163,9 +168,9 @@ class Forks:
 
     def _collect(self, receiver: Any, settings: TrainConfig, process: Any) -> None:
         with receiver, contextlib.suppress(EOFError):
-            self._known[settings] = receiver.recv()
+            self.known[settings] = receiver.recv()
         process.join()
-        self._known.setdefault(settings, f"the dry run {how_it_ended(process.exitcode)}")
+        self.known.setdefault(settings, f"the dry run {how_it_ended(process.exitcode)}")
 
     def _child(self, settings: TrainConfig, sender: Any) -> None:
         try:

@@ -65,6 +65,28 @@ def test_cuda_idioms_run_unchanged_and_save_nothing(plan, tmp_path):
         assert words in assumed
 
 
+@pytest.mark.skipif(is_older("torch", "2.9"), reason="its fake group fills no tensor")
+def test_a_gather_keeps_known_values_and_marks_unknown_ones(plan, script):
+    code = """
+        import torch.distributed as dist
+        dist.init_process_group("nccl")
+        lengths = torch.zeros(4, dtype=torch.long, device="cuda")
+        dist.all_gather_into_tensor(lengths, torch.tensor([7], device="cuda"))
+        assert lengths.tolist() == [7] * 4
+        weight = torch.ones(1024, 1024, device="cuda", requires_grad=True)
+        whole = torch.empty(4096, 1024, device="cuda")
+        dist.all_gather_into_tensor(whole, weight.detach(), async_op=True).wait()
+        losses = torch.zeros(4, device="cuda")
+        dist.all_gather_into_tensor(losses, whole[0, :1])
+        losses.tolist()  # line 13
+        weight.sum().backward()
+    """
+    seen = plan(script(code), options=("--gpu", "24GB", "--gpus", "4"))
+    assert seen["peak_allocated"] == pytest.approx(24 * MIB, abs=MIB)
+    guessed = [text for text in seen["assumptions"] if text.startswith("Guessed values")]
+    assert [text.partition(", at ")[2] for text in guessed] == ["train.py:13."]
+
+
 def test_operators_behave_as_on_cuda(plan, script):
     """The script's own assertions are the test."""
     seen = plan(
