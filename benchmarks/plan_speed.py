@@ -5,6 +5,7 @@ CPU time is summed over the command and its workers, so it holds on a busy machi
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,11 @@ TO_70B = {
 }
 A100 = "--gpu A100-80GB"
 ZERO_3 = "--gpu 24GB --gpus 4 --strategy zero3 --precision bf16-true --batch-size 4 --checkpointing"
+SEARCHES = {
+    "7B under ZeRO-2": ("llama-7b", "--gpu V100-32GB --gpus 8 --strategy zero2 --checkpointing"),
+    "13B under ZeRO-3": ("llava-13b", ZERO_3),
+    "13B offloaded to a small host": ("llava-13b", f"{ZERO_3} --offload --host-memory 193GB"),
+}
 VERDICT_SECONDS, WAYS_OUT_SECONDS, RAM = 20, 60, 2 * GIB
 
 
@@ -40,7 +46,7 @@ class Plan:
         with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             module_memory = threading.Thread(target=self._sample, args=(process,))
             module_memory.start()
-            assert b"Does not fit" in process.stdout.readline()
+            assert re.search(b"Does not fit|but not the host", process.stdout.readline())
             self.verdict = time.monotonic() - started, self.cpu
             assert b"ways out" in process.stdout.read()
             self.ways_out = time.monotonic() - started, self.cpu
@@ -61,15 +67,18 @@ def main() -> int:
     small = Plan(LLAMA_7B)
     for name, (wall, cpu) in (("verdict", small.verdict), ("ways out", small.ways_out)):
         print(f"7B {name}: {wall:.1f} s, {cpu:.1f} s of CPU", flush=True)
-    sharded = Plan(LLAMA_7B.with_name("llava-13b"), ZERO_3)
-    print("13B under ZeRO-3, with ways out: {:.0f} s, {:.0f} s of CPU".format(*sharded.ways_out))
+    plans = [small]
+    for name, (model, options) in SEARCHES.items():
+        plans.append(Plan(LLAMA_7B.with_name(model), options))
+        wall, cpu = plans[-1].ways_out
+        print(f"{name}, with ways out: {wall:.0f} s, {cpu:.0f} s of CPU", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         config = json.loads((LLAMA_7B / "config.json").read_text()) | TO_70B
         Path(folder, "config.json").write_text(json.dumps(config))
         large = Plan(Path(folder))
     wall, cpu = large.ways_out
     print(f"70B, with ways out: {format_size(large.ram)} of RAM, {wall:.0f} s, {cpu:.0f} s of CPU")
-    slowest = max(min(plan.ways_out) for plan in (small, sharded))
+    slowest = max(min(plan.ways_out) for plan in plans)
     in_time = min(small.verdict) < VERDICT_SECONDS and slowest < WAYS_OUT_SECONDS
     return 0 if in_time and large.ram < RAM else 1
 

@@ -193,5 +193,7 @@ def _import_for(settings: TrainConfig) -> str | None:
         except Exception as error:
             return f"{name} cannot be imported ({' '.join(str(error).split())[:200]}): reinstall it"
     gc.freeze()  # collections in the copy then neither scan nor copy these pages
+    # With the libraries frozen, the heap looks small, and would be scanned whole far too often.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     gc.enable()
     return None

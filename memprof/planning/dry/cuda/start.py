@@ -17,6 +17,7 @@ from memprof.planning.dry.fake.mode import DryRun
 from memprof.planning.dry.fake.tensors import GPU
 
 _libraries: list[Any] = []  # registrations end when their library is collected
+_FREQUENT_VIEWS = ("as_strided", "slice.Tensor", "view", "_unsafe_view", "t", "transpose.int")
 
 
 def start(card: GpuSpec, as_cuda: bool = True) -> DryRun:
@@ -45,6 +46,14 @@ def start(card: GpuSpec, as_cuda: bool = True) -> DryRun:
     guesses.split_evenly_where_counts_are_unknown(run.log.assumptions)
     run.__enter__()
     return run
+
+
+def bypass_views() -> None:
+    """Views allocate nothing, so they need not pass through Python. Tensor subclasses break."""
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for name in _FREQUENT_VIEWS:
+        for key in ("Python", "PythonTLSSnapshot"):
+            library.impl(name, torch.library.fallthrough_kernel, key)
 
 
 def is_gpu(device: Any) -> bool:

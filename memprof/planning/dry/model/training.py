@@ -8,7 +8,7 @@ import torch
 
 from memprof.common.errors import InputError
 from memprof.planning import deepspeed_config
-from memprof.planning.dry.cuda.start import start
+from memprof.planning.dry.cuda.start import bypass_views, start
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.model import strategies
 from memprof.planning.dry.model.batches import Batch, Batches
@@ -26,6 +26,8 @@ def dry_run(request: PlanRequest, model: ConfigModel, settings: TrainConfig) -> 
     model.check(settings)
     warnings.simplefilter("ignore")
     log = start(request.card, request.as_cuda).log
+    if settings.zero_stage == 3:  # it slices every weight for every rank, and takes no subclass
+        bypass_views()
     log.trace.ranks_on_node = min(settings.gpus, GPUS_ON_A_NODE)
     for text in model.assumptions:
         log.assume(text)
