@@ -17,12 +17,17 @@ class KnownRuns:
 
     def __init__(self, results: Results) -> None:
         self._results = results
-        self.wanted: list[TrainConfig] = []  # the most urgent first
+        self._alone: list[TrainConfig] = []
+        self._together: list[TrainConfig] = []
+
+    @property
+    def wanted(self) -> list[TrainConfig]:
+        """A run that is asked for alone is a step of a bisection: more follow, so it goes first."""
+        return self._alone + longest_first(self._together)
 
     def results(self, settings: Sequence[TrainConfig]) -> list[DryRunOutcome | str]:
         if missing := [each for each in settings if each not in self._results]:
-            # A run that is asked for alone is a step of a bisection, so more will follow it.
-            self.wanted = missing + self.wanted if len(settings) == 1 else self.wanted + missing
+            (self._alone if len(settings) == 1 else self._together).extend(missing)
             raise Pending
         return [self._results[each] for each in settings]
 
@@ -31,3 +36,8 @@ class KnownRuns:
 
     def outcome(self, settings: TrainConfig) -> DryRunOutcome | None:
         return self.outcomes([settings])[0]
+
+
+def longest_first(settings: Sequence[TrainConfig]) -> list[TrainConfig]:
+    """So the cores finish together. Engines work on every module, and adapters add many."""
+    return sorted(settings, key=lambda each: (each.is_sharded, bool(each.lora)), reverse=True)

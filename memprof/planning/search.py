@@ -11,7 +11,7 @@ from memprof.planning.answer import PlanResult
 from memprof.planning.bounds import Bounds
 from memprof.planning.cards import GpuSpec
 from memprof.planning.changes import Change, deep_changes
-from memprof.planning.known_runs import KnownRuns, Pending, Results
+from memprof.planning.known_runs import KnownRuns, Pending, Results, longest_first
 from memprof.planning.settings import TrainConfig
 from memprof.planning.ways_out import WaysOut, add_allocator_option
 
@@ -37,8 +37,8 @@ def head_start(settings: TrainConfig, card: GpuSpec, parameters: int) -> list[Tr
     """What idle cores can run before the verdict, for a model that will probably not fit."""
     if ADAM_BYTES * parameters <= card.capacity:
         return []
-    changed = [new for change in deep_changes(card) if (new := change.apply(settings)) != settings]
-    return sorted(changed, key=lambda each: not each.lora)  # adapters make the longest runs
+    changed = [change.apply(settings) for change in deep_changes(card)]
+    return longest_first([each for each in changed if each != settings])
 
 
 def _go_as_far_as_known(answer: PlanResult, runs: KnownRuns, has_sdpa: bool) -> None:

@@ -66,9 +66,9 @@ def test_the_largest_batch_and_the_fewest_gpus_are_sought_side_by_side():
 
 
 def test_only_a_model_that_is_unlikely_to_fit_gets_a_head_start_with_its_longest_run():
-    settings = TrainConfig(optimizer="adamw_torch")
+    settings = TrainConfig(gpus=2, strategy="zero3", optimizer="adamw_torch")
     assert head_start(settings, CARD, 10**9) == []
     ahead = head_start(settings, CARD, 7 * 10**9)
-    assert ahead[0].lora
+    assert ahead[0].flags_since(settings) == "--lora 16"
     _, waits = run_search(settings, 14 * GIB, GIB, lambda wanted: wanted[0])
     assert set(ahead) <= set().union(*waits)

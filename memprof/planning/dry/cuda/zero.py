@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from memprof.planning.cards import GpuSpec
+from memprof.planning.dry.fake import torch_private
 from memprof.planning.dry.fake.allocation_log import AllocationLog
 from memprof.planning.dry.fake.tensors import GPU
 
@@ -27,6 +28,7 @@ def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> Non
     accelerator.available_memory = lambda index=None: card.capacity - log.on_gpu
     # So it builds none of its extensions. To read this table would probe compilers and the CPU.
     vars(deepspeed.ops)["__compatible_ops__"] = collections.defaultdict(bool)
+    torch_private.cache_forward_signatures()  # ZeRO-3 calls two of them around each module
     if nvtx := sys.modules.get("deepspeed.utils.nvtx"):
         vars(nvtx)["enable_nvtx"] = False
     if coordinator := sys.modules.get(_COORDINATOR):

@@ -54,9 +54,11 @@ class Call:
         "guessed",
     )
 
-    def __init__(self, operator: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> None:
+    def __init__(
+        self, operator: Operator, facts: Facts, args: Any, kwargs: Any, inputs: list[Tensor]
+    ) -> None:
         self.operator, self.args, self.kwargs, self.inputs = operator, args, kwargs, inputs
-        self.facts = facts_of(operator)
+        self.facts = facts
         self.has_no_data = self.guessed = False
         device = HOST
         for tensor in inputs:
@@ -110,7 +112,7 @@ class DryRun(torch_private.DispatchMode):
                 return torch_private.call_cpu_kernel(operator, *args, **kwargs)
         with torch_private.no_torch_function():
             if facts.kind is Kind.EXCHANGE:
-                return self._exchange(Call(operator, args, kwargs, list(args[:2])))
+                return self._exchange(Call(operator, facts, args, kwargs, list(args[:2])))
             return self._run(operator, facts, args, kwargs)
 
     def _exchange(self, call: Call) -> Any:
@@ -126,7 +128,7 @@ class DryRun(torch_private.DispatchMode):
         inputs: list[Tensor] = []
         try:
             key = (operator, describe(args, inputs), describe(kwargs.values(), inputs), *kwargs)
-            call = Call(operator, args, kwargs, inputs)
+            call = Call(operator, facts, args, kwargs, inputs)
         except (RuntimeError, NotImplementedError):  # it has no strides or no storage
             raise _refusal(operator, "it is given a sparse or nested tensor") from None
         if kwargs.get("layout") not in (None, torch.strided) or "sparse" in facts.name:
@@ -173,13 +175,13 @@ class DryRun(torch_private.DispatchMode):
         return tensor
 
     def _allocate(self, call: Call, key: Any) -> Any:
-        if key not in self._layouts:
+        if (known := self._layouts.get(key)) is None:
             try:
                 layouts = result_layouts(call.operator, call.args, call.kwargs)
             except Exception as error:
                 return self._learn_by_running(call, error)
-            self._layouts[key] = layouts, list(leaves(layouts, (Layout, Input)))
-        layouts, flat = self._layouts[key]
+            known = self._layouts[key] = layouts, list(leaves(layouts, (Layout, Input)))
+        layouts, flat = known
         if call.facts.written:
             return self._write_out(call, layouts, flat)
         if not call.has_no_data and all(self._keeps_values(layout, call) for layout in flat):

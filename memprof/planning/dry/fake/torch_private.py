@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import importlib
+import inspect
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -166,6 +169,19 @@ _graph_task = need("torch", "_C._current_graph_task_id")
 
 def in_backward() -> bool:
     return _graph_task() != -1
+
+
+def cache_forward_signatures() -> None:
+    """An autograd `Function` reads the signature of its `forward` anew in every call."""
+    known: Any = weakref.WeakKeyDictionary()  # a closure may hold tensors
+
+    def signature(function: Any) -> inspect.Signature:
+        if function not in known:
+            known[function] = inspect.signature(function)
+        return known[function]
+
+    cached = {**vars(inspect), "signature": signature}
+    vars(torch.autograd.function)["inspect"] = types.SimpleNamespace(**cached)
 
 
 def load_in_this_process(may_go_on: Callable[[int], bool]) -> None:
