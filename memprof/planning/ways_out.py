@@ -138,12 +138,12 @@ class WaysOut:
     def try_gpu_count(self, fewest: FewestGpus) -> None:
         """From the fewest GPUs that fit, up to the first number that is not tight."""
         s, base = self._settings, self._base
-        if base.fits and s.gpus == 1:
-            return
-        if base.gpu_is_tight or not base.fits_gpu:
+        if base.host_failing_phase:  # more nodes divide its load, and fewer ranks lessen it
+            counts = [fewest.gpus]
+        elif not base.fits_gpu or (base.gpu_is_tight and s.gpus > 1):
             counts = [n for n in reversed(GPU_COUNTS) if n >= fewest.gpus and n > s.gpus][:3]
-        else:  # the host is short: more nodes divide its load, and fewer ranks lessen it
-            counts = [] if base.fits else [fewest.gpus]
+        else:
+            return
         for gpus in counts:
             names = [change.name for change in fewest.changes]
             if gpus != s.gpus:

@@ -74,10 +74,14 @@ def _library() -> Path | None:
 
 
 def cuda_release() -> str | None:
-    return next(map(str, torch_version("cuda")), None)
+    return next(map(str, _version_of("cuda")), None)
 
 
-def torch_version(name: str = "__version__") -> tuple[int, ...]:
+def torch_version() -> tuple[int, ...]:
+    return _version_of("__version__")
+
+
+def _version_of(name: str) -> tuple[int, ...]:
     """Major and minor, from torch's version file: importing it would bind the real driver."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:

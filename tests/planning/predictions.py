@@ -51,15 +51,6 @@ def llama(width=256, layers=4, vocabulary=4000, **more):
     }
 
 
-class _Verdict(Exception):
-    pass
-
-
-def _stop_at_verdict(kind, content):
-    if kind == "verdict":
-        raise _Verdict(content)
-
-
 def _answer(options, as_cuda):
     from memprof.common.errors import InputError
     from memprof.planning.options import read_request
@@ -68,10 +59,8 @@ def _answer(options, as_cuda):
     model, gpu = options.pop("model"), options.pop("gpu", "A100-80GB")
     try:
         request = read_request(model, [], gpu, options.pop("host_memory", None), False, options)
-        request.as_cuda = as_cuda
-        plan_model(request, _stop_at_verdict)
-    except _Verdict as verdict:
-        return verdict.args[0].to_dict()
+        request.as_cuda, request.search = as_cuda, False
+        return plan_model(request, lambda kind, content: None).to_dict()
     except InputError as error:
         return str(error)
 
