@@ -59,12 +59,12 @@ class DryRunOutcome:
 
     @property
     def model_fits(self) -> bool:
-        """If not, no other optimizer can help: it makes its state only in the first step."""
+        """Whether the GPU holds the set-up. If not, a smaller optimizer state cannot help."""
         return (self.prediction.phases["setup"].end_allocated or 0) <= self.request.largest_room
 
     @property
     def state_fits(self) -> bool:
-        """If not, no change to the activations can help. Those never go to the host."""
+        """Whether the run fits without its activations, which never go to the host."""
         between_steps = self.prediction.phases["optimizer_step"].end_allocated or 0
         return between_steps <= self.request.largest_room and not self.host_failing_phase
 
@@ -125,7 +125,6 @@ class PlanResult:
 
     def to_dict(self) -> dict[str, Any]:
         request, prediction = self.outcome.request, self.outcome.prediction
-        training = [size for phase, size in prediction.host.items() if phase != "setup"]
         return {
             **self.outcome.figures(),
             "model": request.model,
@@ -136,7 +135,7 @@ class PlanResult:
             "failing_request": prediction.failing_request,
             "host_memory": request.host_memory,
             "host_load_bytes": prediction.host_at_load,
-            "host_training_bytes": max(training, default=None),
+            "host_training_bytes": prediction.host_in_training,
             "phases": {name: phase.to_dict() for name, phase in prediction.phases.items()},
             "composition": prediction.composition.parts,
             "largest_tensors": [

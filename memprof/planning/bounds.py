@@ -19,11 +19,11 @@ GUESSES = 3  # by a straight line, before bisection takes over
 
 class FewestGpus(NamedTuple):
     gpus: int
-    changes: list[Change]  # that it needs too
+    changes: list[Change]  # without which that many would not fit
 
 
 class Bounds:
-    """Finds both, and writes them into the answer."""
+    """Writes the largest batch and the fewest GPUs into the answer."""
 
     def __init__(self, answer: PlanResult, runs: KnownRuns) -> None:
         self._answer = answer
@@ -57,8 +57,8 @@ class Bounds:
         for changes in [[], gentle][: 1 + bool(gentle)]:
             at = partial(on_gpus, self._base, changes=changes)
             start = [s.gpus, 1] if self._base.fits_gpu else self._likely_gpus()
-            gpus = self._last_that_fits(GPU_COUNTS, at, lambda n: 1 / n, _peak, start)
-            if gpus := gpus and self._enough_hosts(gpus, at):
+            for_the_gpu = self._last_that_fits(GPU_COUNTS, at, lambda n: 1 / n, _peak, start)
+            if for_the_gpu and (gpus := self._fewest_for_the_host(for_the_gpu, at)):
                 flags = replace(at(gpus), gpus=s.gpus).flags_since(s)
                 self._answer.fewest_gpus = gpus
                 words = f"{gpus}, with {flags}" if flags else str(gpus)
@@ -67,17 +67,17 @@ class Bounds:
         self._answer.limits.append(("fewest GPUs", f"no number up to {GPU_COUNTS[0]} fits"))
         return None
 
-    def _enough_hosts(self, gpus: int, at: Callable[[int], TrainConfig]) -> int | None:
+    def _fewest_for_the_host(self, gpus: int, at: Callable[[int], TrainConfig]) -> int | None:
         """`gpus`, or more if the host is too small: only further nodes take load off it."""
         more = [n for n in reversed(GPU_COUNTS) if n > max(gpus, GPUS_ON_A_NODE)]
-        before = None
+        before = None  # the host's need at the last count that filled a node
         for count in [gpus, *more]:
             if (outcome := self._runs.outcome(at(count))) is None:
                 break
             if outcome.fits:
                 return count
             if before is not None and outcome.prediction.host_bytes >= before:
-                break  # every rank keeps a whole copy there
+                break  # more nodes do not lessen it: every rank keeps a whole copy
             before = outcome.prediction.host_bytes if count >= GPUS_ON_A_NODE else None
         return None
 

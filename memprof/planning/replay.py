@@ -58,13 +58,16 @@ class Prediction:
         return self.composition.phase
 
     @property
-    def host(self) -> dict[str, int]:
-        """The node's peak in each phase."""
-        return dict(sorted(self.host_spans, key=lambda span: span[1]))
+    def host_in_setup(self) -> int:
+        return max(peak for phase, peak in self.host_spans if phase == "setup")
+
+    @property
+    def host_in_training(self) -> int | None:
+        return max((peak for phase, peak in self.host_spans if phase != "setup"), default=None)
 
     @property
     def host_bytes(self) -> int:
-        return max(self.host.values())
+        return max(peak for _, peak in self.host_spans)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Searches for settings that fit, with its independent parts running side by side.
+"""The search for settings that fit. Its independent parts run side by side.
 
 Each part reads as a plain sequence of dry runs, and stops at the first that has not ended. The
 search is made again whenever one ends, so the answer does not depend on their order.

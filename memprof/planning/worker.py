@@ -25,6 +25,7 @@ from memprof.planning.ways_out import add_allocator_option
 
 AT_ONCE = 4  # at most, where there are that many cores
 ALONE_FROM = 20e9  # parameters: two dry runs of a larger model can pass 2 GiB of RAM
+FULL_COLLECTION_AFTER = 100  # collections of the middle generation; Python's default is 10
 Send = Callable[[str, Any], None]
 
 
@@ -93,6 +94,8 @@ def plan_script(request: PlanRequest, send: Send) -> NoReturn:
 def plan_model(request: PlanRequest, send: Send) -> PlanResult:
     send("progress", "reading the model's config")
     gc.disable()  # until the libraries are in: collections would take a quarter of that time
+    # A fork's heap looks small, with the libraries frozen, so full collections would be frequent.
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_AFTER)
     from memprof.planning.dry.model.build import ConfigModel
     from memprof.planning.dry.model.training import dry_run
 
@@ -193,7 +196,5 @@ def _import_for(settings: TrainConfig) -> str | None:
         except Exception as error:
             return f"{name} cannot be imported ({' '.join(str(error).split())[:200]}): reinstall it"
     gc.freeze()  # collections in the copy then neither scan nor copy these pages
-    # With the libraries frozen, the heap looks small, and would be scanned whole far too often.
-    gc.set_threshold(*gc.get_threshold()[:2], 100)
     gc.enable()
     return None

@@ -95,9 +95,9 @@ def composition_words(answer: PlanResult) -> str:
 def host_words(answer: PlanResult) -> str:
     prediction = answer.outcome.prediction
     words = [f"{format_size(prediction.host_at_load)} while loading"]
-    if prediction.host["setup"] > 1.05 * prediction.host_at_load:
-        words.append(f"{format_size(prediction.host['setup'])} in the rest of set-up")
-    training = max((size for phase, size in prediction.host.items() if phase != "setup"), default=0)
+    if prediction.host_in_setup > 1.05 * prediction.host_at_load:
+        words.append(f"{format_size(prediction.host_in_setup)} in the rest of set-up")
+    training = prediction.host_in_training or 0
     if training > 0.01 * prediction.host_bytes:
         words.append(f"{format_size(training)} in training")
     return ", ".join(words) + " (tensors, for the whole node)"

@@ -90,6 +90,9 @@ def test_a_later_dry_run_takes_an_idle_core_and_one_no_longer_wanted_is_ended(mo
         assert (forks.known, len(started)) == ({first: "ran 1", later: "ran 2"}, 3)
         forks.advance([replace(first, batch_size=4)])
         assert set(multiprocessing.active_children()) <= others
+        forks.advance([replace(first, batch_size=5), never])
+        assert set(multiprocessing.active_children()) - others
+    assert set(multiprocessing.active_children()) <= others
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,7 @@ def start(card: GpuSpec, as_cuda: bool = True) -> DryRun:
 
 
 def bypass_views() -> None:
-    """Views allocate nothing, so they need not pass through Python. Tensor subclasses break."""
+    """Views allocate nothing, so skip the dispatch mode. Never beside subclasses, like DTensor."""
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for name in _FREQUENT_VIEWS:
         for key in ("Python", "PythonTLSSnapshot"):

@@ -26,10 +26,10 @@ def place_deepspeed_on(card: GpuSpec, deepspeed: Any, log: AllocationLog) -> Non
     accelerator.empty_cache = log.empty_cache
     accelerator.total_memory = lambda index=None: card.capacity
     accelerator.available_memory = lambda index=None: card.capacity - log.on_gpu
-    # So it builds none of its extensions. To read this table would probe compilers and the CPU.
+    # No extension is built. The table is replaced, since reading it probes compilers and the CPU.
     vars(deepspeed.ops)["__compatible_ops__"] = collections.defaultdict(bool)
-    torch_private.cache_forward_signatures()  # ZeRO-3 calls two of them around each module
-    if nvtx := sys.modules.get("deepspeed.utils.nvtx"):
+    torch_private.cache_forward_signatures()  # ZeRO-3 puts two Functions around each module
+    if nvtx := sys.modules.get("deepspeed.utils.nvtx"):  # its ranges are for a profiler
         vars(nvtx)["enable_nvtx"] = False
     if coordinator := sys.modules.get(_COORDINATOR):
         _cache_weight_lists(vars(coordinator))

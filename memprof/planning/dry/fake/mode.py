@@ -116,7 +116,7 @@ class DryRun(torch_private.DispatchMode):
             return self._run(operator, facts, args, kwargs)
 
     def _exchange(self, call: Call) -> Any:
-        """The fake group copies once for each rank, so those copies must not come back here."""
+        """Runs outside this mode: the fake group makes a copy for each rank, each slow in here."""
         output, source, *rest = call.args
         tensors = [_EMPTY if call.has_no_data else self.tensors.values(t) for t in (output, source)]
         _, work = torch_private.call_cpu_kernel(call.operator, *tensors, *rest, **call.kwargs)

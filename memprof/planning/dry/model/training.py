@@ -26,7 +26,7 @@ def dry_run(request: PlanRequest, model: ConfigModel, settings: TrainConfig) -> 
     model.check(settings)
     warnings.simplefilter("ignore")
     log = start(request.card, request.as_cuda).log
-    if settings.zero_stage == 3:  # it slices every weight for every rank, and takes no subclass
+    if settings.zero_stage == 3:  # it slices every weight for every rank, and uses no DTensor
         bypass_views()
     log.trace.ranks_on_node = min(settings.gpus, GPUS_ON_A_NODE)
     for text in model.assumptions:
