@@ -75,6 +75,17 @@ def test_an_evaluation(tmp_path, model, optimizer):
     assert "held by outputs[*]" in tensors.splitlines()[0]
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_run_that_never_trains_is_measured_against_one_batch(tmp_path, model, optimizer, keeps):
+    with memprof.profile(tmp_path) as prof, torch.no_grad():
+        outputs = []
+        for _ in range(64):
+            outputs[len(outputs) * keeps :] = [model.eval()(batch(1024))]
+        del outputs
+    summaries = [finding.summary for finding in prof.run.findings]
+    assert ["times what one batch needs" in summary for summary in summaries] == [True] * keeps
+
+
 def test_what_set_up_left_behind_is_not_blamed_on_the_first_evaluation(tmp_path, model, optimizer):
     with memprof.profile(tmp_path) as prof:
         last_folds_model = torch.ones(2048, 2048)

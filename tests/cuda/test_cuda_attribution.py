@@ -111,7 +111,8 @@ def test_cublas_workspaces_are_named_and_a_tensor_of_their_size_is_not(
     prof = profiled(tmp_path, job, lambda step: None, steps=4)
 
     device = devices_of(prof)["cuda:0"]
-    assert device["workspaces"] == 2 * size  # forward's and backward's
+    # Forward's and backward's. Some versions of torch give cuBLASLt one of its own.
+    assert device["workspaces"] - 2 * size in (0, MIB)
     assert device["composition"]["other"] >= 2 * size
     assert "cuBLAS keeps" in str(prof.run)
 

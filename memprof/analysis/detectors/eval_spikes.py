@@ -14,7 +14,14 @@ from memprof.analysis.finding import Finding, Severity
 from memprof.common.units import format_size
 from memprof.recording.known_settings import EVAL_BATCH
 from memprof.recording.model import DeviceSeries, Recording
-from memprof.recording.schema import GENERATE, TRAINING_PHASES, Batch, Evaluation, Forecast
+from memprof.recording.schema import (
+    BETWEEN_STEPS,
+    GENERATE,
+    TRAINING_PHASES,
+    Batch,
+    Evaluation,
+    Forecast,
+)
 
 SPIKE = 1.5
 SPIKE_WITHOUT_TRAINING = 4.0  # times one batch: keeping predictions is what predict() is for
@@ -25,7 +32,9 @@ _PHASES_OF_A_STEP = (*TRAINING_PHASES, GENERATE, "other")
 
 
 def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
-    training = series.per_step("peak_allocated", _PHASES_OF_A_STEP)
+    # A run that only evaluates may still end with a step, which holds nothing but `other`.
+    has_trained = not series.phases.keys() <= {*BETWEEN_STEPS, "other"}
+    training = series.per_step("peak_allocated", _PHASES_OF_A_STEP)[: None if has_trained else 0]
     evaluations = recording.all(Evaluation, series.device.index)
     forecast = recording.last(Forecast, series.device.index)
     if forecast and not any(evaluation.time >= forecast.time for evaluation in evaluations):
@@ -48,7 +57,7 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     if peak < SLIGHT * normal:
         return
     severity: Severity = "note"
-    threshold = SPIKE if len(series) else SPIKE_WITHOUT_TRAINING
+    threshold = SPIKE if len(training) else SPIKE_WITHOUT_TRAINING
     if peak >= threshold * normal or is_near_capacity(recording, series, peak):
         severity = "warning"
     if recording.status == "oom" and recording.end and recording.end.phase == "eval":
@@ -56,11 +65,13 @@ def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Fin
     holder = evaluation.holder or next((e.holder for e in evaluations if e.holder), None)
     is_trainers = holder is None or holder.scope.endswith("_loop()")
     cause, why, fix = _explain(evaluation, peak, normal, is_trainers, recording, series)
+    if cause == "batch_outputs" and not len(training):  # one batch is no spike over one batch
+        return
     user_keeps_them = cause in ("gradients_on", "outputs_accumulate")
     if not user_keeps_them and cause != "logits_accumulate":
         holder = None
     when = f" after step {evaluation.step:,}" if evaluation.row else ""
-    compared = "the training peak" if len(series) else "what one batch needs"
+    compared = "the training peak" if len(training) else "what one batch needs"
     device = series.device.index
     excess = excess_at_spike(recording, device, ("eval",), evaluation.step, peak, normal)
     own_sites = [] if cause == "allocated_before" and excess.sites else evaluation.sites
