@@ -26,6 +26,7 @@ SIZES = {
     "200ms": Size(4, 256, 4, 128, 80),
     "launch-bound": Size(12, 768, 4, 128, 400),  # a GPU waits for the host
     "trainer": Size(12, 768, 4, 128, 300),  # the same, with accumulation and varied lengths
+    "cudnn-tuned": Size(12, 768, 4, 128, 400),  # launch-bound, with `cudnn.benchmark` on
     "gpu-bound": Size(12, 768, 16, 1024, 60),
 }
 USUAL_SIZES = {
@@ -184,6 +185,7 @@ def main(tool: str, size_name: str, where: str, leak: str = "") -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = size_name == "cudnn-tuned"
     size = SIZES[size_name]
     shape = {"n_layer": size.layers, "n_embd": size.width, "n_head": 4, "vocab_size": 1000}
     model = GPT2LMHeadModel(GPT2Config(use_cache=False, **shape)).to(device)

@@ -104,13 +104,6 @@ class CudaDevices:
             with_stacks = with_stacks * min(depth, DEPTH_AT_A_PEAK) // DEPTH_AT_A_PEAK
         return blocks > MOST_BLOCKS or with_stacks > MOST_BLOCKS_WITH_STACKS
 
-    def watches_trials(self) -> bool:
-        """Keeps the allocator's events while `cudnn.benchmark` is on, and returns whether it is."""
-        is_on = cudnn_benchmarks() and self.native and self.sees_peaks
-        if is_on != self.history.wants_events and not on_heartbeat_thread():
-            self.history.keep_events(is_on)
-        return is_on
-
     def pinned_blocks(self) -> Blocks:
         snapshot = self.snapshot() if self._sources else None
         return cuda_history.traced_blocks((snapshot or {}).get("host_segments", ()))
@@ -139,6 +132,7 @@ class CudaDevices:
     def _wrap_users_flush(self, real: Callable[[], None]) -> Callable[[], None]:
         @torch_private.never_compiled
         def empty_cache() -> None:
+            # Reading first also tells the counter that the last freed block was no trial.
             watched = [(i, s.trials, self.stats(i)) for i, s in self._sources.items() if s.trials]
             real()
             for index, trials, before in watched:
@@ -205,7 +199,6 @@ class CudaSource:
         self.devices = devices
         self.has_trace = devices.native and devices.sees_peaks
         self.blocks_with_stacks = 0  # an estimate, from how their number rose while tracing
-        self.largest_trial = 0  # how far cuDNN's trials rose above a peak
         self.trials: Trials | None = None  # while cudnn.benchmark is on
         self._counters = Counters()
         self._is_tracing = self._keeps_trace = False
@@ -215,6 +208,12 @@ class CudaSource:
     @property
     def graph_pools(self) -> int:
         return self.devices.graphs.reserved[self.index]
+
+    @property
+    def largest_trial(self) -> int:
+        """How far cuDNN's trials rose above a peak."""
+        counter = self.devices.counter
+        return 0 if counter is None else counter.largest_trial(self.index)
 
     @property
     def unallocated_in_pools(self) -> int:
@@ -250,9 +249,9 @@ class CudaSource:
         had_trials = trials is not None and trials.happened(stats)
         # A trial that does not fit is retried smaller, which is no sign of fragmentation.
         now = self._take(stats, resets_peak=True, skips_retries=had_trials)
-        if trials is not None and had_trials:
-            now = self._without_trials(now, stats, trials)
-        self.trials = Trials(stats) if devices.watches_trials() else None
+        if had_trials and devices.counter is None:  # only it can leave them out
+            now = now._replace(peak_allocated=UNKNOWN, peak_reserved=UNKNOWN)
+        self.trials = Trials(stats) if cudnn_benchmarks() and devices.native else None
         return self.with_graph_pools(now)
 
     def raw_reader(self) -> Callable[[], Raw] | None:
@@ -260,11 +259,10 @@ class CudaSource:
         devices = self.devices
         is_plain = not (
             devices.counter is None
-            or self.trials
             or self._is_tracing
             or self._keeps_trace
             or devices.graphs.surveys_due
-            or cudnn_benchmarks()
+            or cudnn_benchmarks() != (self.trials is not None)
         )
         return self._read_raw if is_plain else None
 
@@ -333,18 +331,6 @@ class CudaSource:
             allocated=min(now.allocated + pools, now.reserved),
             peak_allocated=peak if peak == UNKNOWN else min(peak + pools, now.peak_reserved),
         )
-
-    def _without_trials(self, now: Reading, stats: Stats, trials: Trials) -> Reading:
-        """Takes cuDNN's trials out of the peaks, which are unknown where that cannot be done."""
-        devices, peaks = self.devices, None
-        if devices.history.has_events and devices.budget.allows(Stakes.PEAK):
-            with devices.budget.charged():
-                if snapshot := devices.snapshot(with_events=True):
-                    peaks = trials.peaks_without(stats, snapshot["device_traces"][self.index])
-        if peaks is None:
-            return now._replace(peak_allocated=UNKNOWN, peak_reserved=UNKNOWN)
-        self.largest_trial = max(self.largest_trial, now.peak_allocated - peaks[0])
-        return now._replace(peak_allocated=peaks[0], peak_reserved=peaks[1])
 
 
 def _memory_fraction(index: int) -> float:

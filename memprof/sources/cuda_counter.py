@@ -8,6 +8,7 @@ from typing import Any
 from memprof.sources import torch_private
 from memprof.sources.shared_peaks import Stats
 from memprof.sources.source import Raw
+from memprof.sources.torch_private import cudnn_benchmarks
 
 
 class CudaCounter:
@@ -35,9 +36,8 @@ class CudaCounter:
         active, requested = stats["active_bytes"]["all"], stats["requested_bytes"]["all"]
         counts = stats["allocation"]["all"]
         levels = allocated["current"], reserved["current"], active["current"] - requested["current"]
-        if not self._counter.calibrate(
-            index, events, *levels, counts["current"], counts["allocated"]
-        ):
+        blocks = counts["current"], counts["allocated"]
+        if not self._counter.calibrate(index, events, *levels, *blocks, cudnn_benchmarks()):
             return None
         figures = self._counter.read(index, reset_peak)
         _, _, _, allocated["peak"], reserved["peak"], _, counts["allocated"], _ = figures
@@ -46,6 +46,9 @@ class CudaCounter:
     def peek(self, index: int) -> tuple[int, ...]:
         """Returns the fields of a reading, without taking any lock of torch's."""
         return self._counter.read(index, False)
+
+    def largest_trial(self, index: int) -> int:
+        return self._counter.largest_trial(index)
 
     def raw_reader(self, index: int) -> Callable[[], Raw]:
         return functools.partial(self._counter.read_raw, index)

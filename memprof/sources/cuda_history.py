@@ -24,7 +24,7 @@ class MemoryHistory:
 
     def __init__(self) -> None:
         self._wanted = self._ours = _OFF  # stacks, and how many events
-        self._stacks = self.wants_events = False  # each has its own user
+        self._stacks = False
         self._trace = 0  # events, with stacks
         self._switching = False
         self._patches = Patches()
@@ -41,10 +41,6 @@ class MemoryHistory:
         self._stacks = on
         self._update()
 
-    def keep_events(self, on: bool) -> None:
-        self.wants_events = on
-        self._update()
-
     def keep_trace(self, on: bool, whole_step: bool) -> None:
         """Starts or stops keeping both stacks and events."""
         self._trace = on * (MOST_EVENTS_OF_A_STEP if whole_step else MOST_EVENTS)
@@ -54,7 +50,7 @@ class MemoryHistory:
         if on_heartbeat_thread() and self._ours != _OFF:  # the switch takes the allocator's lock
             gc.callbacks.append(self._stop_on_main_thread)
         else:
-            self._stacks, self.wants_events, self._trace = False, False, 0
+            self._stacks, self._trace = False, 0
             self._update()
 
     def _stop_on_main_thread(self, stage: str, info: dict[str, int]) -> None:
@@ -63,10 +59,7 @@ class MemoryHistory:
             self.stop()
 
     def _update(self) -> None:
-        wanted = (
-            self._stacks or self._trace > 0,
-            max(self.wants_events * MOST_EVENTS, self._trace),
-        )
+        wanted = (self._stacks or self._trace > 0, self._trace)
         if wanted == self._wanted:
             return
         if self._wanted == _OFF:
@@ -85,7 +78,7 @@ class MemoryHistory:
             self._unpatched(torch_private.stop_cuda_history)
             self._ours = _OFF
         may_start = wanted != _OFF and not self.is_users
-        if may_start and self._unpatched(torch_private.start_cuda_history, *wanted):
+        if may_start and self._unpatched(torch_private.start_cuda_history, wanted[1]):
             self._ours = wanted
 
     def _unpatched(self, call: Callable[..., Any], *args: Any) -> Any:

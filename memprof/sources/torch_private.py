@@ -282,11 +282,11 @@ def cuda_history_calls() -> list[tuple[Any, str]]:
     )
 
 
-def start_cuda_history(stacks: bool, events: int) -> bool:
-    """Keeps each new block's Python stack, the last so many allocator events, or both."""
+def start_cuda_history(events: int) -> bool:
+    """Keeps each new block's Python stack, and the last so many allocator events."""
     return _record_history(
         enabled="all" if events else "state",
-        context=("alloc" if events else "state") if stacks else None,
+        context="alloc" if events else "state",
         max_entries=max(events, 1),
     )
 

@@ -6,6 +6,7 @@ from cuda_training import MIB, block, devices_of, problems_of
 from torch import nn
 
 import memprof
+from memprof.sources.cuda_counter import CudaCounter
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -72,13 +73,35 @@ def test_the_users_own_temporary_counts_beside_a_trial(null_gpu, tmp_path, empti
     assert spike.bytes == pytest.approx(700 * MIB, rel=0.1)
 
 
-def test_under_the_users_own_history_those_peaks_are_unknown_and_no_alarm(card, tmp_path):
+def test_under_the_users_own_history_the_peaks_are_the_same(card, tmp_path):
+    alone = run(tmp_path / "alone", sizes={20: 11})
     torch.cuda.memory._record_memory_history(max_entries=100, stacks="python")
-    prof = run(tmp_path, sizes={20: 11})
+    prof = run(tmp_path / "beside", sizes={20: 10})
+
+    assert problems_of(prof) == []
+    assert phase_peaks(prof)["backward"] == pytest.approx(phase_peaks(alone)["backward"], rel=0.1)
+    assert torch._C._cuda_isHistoryEnabled()
+
+
+def test_without_the_c_counter_those_peaks_are_unknown_and_no_alarm(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(CudaCounter, "start", lambda: None)
+    prof = run(tmp_path, sizes={20: 9})
 
     assert problems_of(prof) == []
     assert phase_peaks(prof)["backward"] < 1000 * MIB
-    assert torch._C._cuda_isHistoryEnabled()
+
+
+def test_a_trial_in_a_steady_step_is_left_out_with_no_history(null_gpu, tmp_path):
+    null_gpu()
+    had_history = []
+    prof = run(
+        tmp_path,
+        sizes={37: 11},
+        on_step=lambda step: had_history.append(torch._C._cuda_isHistoryEnabled()),
+    )
+
+    assert not had_history[36] and problems_of(prof) == []
+    assert 10 * devices_of(prof)["cuda:0"]["peak_reserved"] < torch.cuda.max_memory_allocated()
 
 
 def test_trials_that_do_not_fit_are_no_fragmentation(null_gpu, tmp_path):

@@ -3,6 +3,9 @@
  * After each allocation and free, torch's caching allocator passes its totals to
  * reportMemoryUsageToProfiler, whether or not a profiler runs. install() points that call here.
  * Reading these counters costs far less than torch's statistics, and leaves the user's peaks alone.
+ *
+ * The peaks leave out the trials of `cudnn.benchmark`. A trial's workspace is freed with no other
+ * event in between, and torch then empties the cache, so the next report has less reserved.
  */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030A0000 /* so that one build serves Python 3.10 and later */
@@ -26,6 +29,11 @@ typedef struct {
     long long events;   /* allocations and frees */
     long long rounding; /* requested sizes are not reported, so this is as last calibrated */
     int is_known;       /* whether `allocated` has been reported or calibrated */
+    int is_tuning;      /* whether `cudnn.benchmark` is on */
+    void *newest;       /* the block of the last event, if that allocated it */
+    long long peak_before, peak_reserved_before; /* without that block */
+    int may_be_trial;                            /* the last event freed it again */
+    long long largest_trial;                     /* how far a trial rose above a peak */
 } Counters;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -37,6 +45,27 @@ static void set_levels(Counters *counters, long long allocated, long long reserv
     counters->is_known = 1;
     if (allocated > counters->peak) counters->peak = allocated;
     if (reserved > counters->peak_reserved) counters->peak_reserved = reserved;
+}
+
+/* Takes the block that was just freed out of the peaks, if the cache has been emptied since. */
+static void settle_trial(Counters *counters, long long reserved) {
+    if (counters->may_be_trial && reserved < counters->reserved) {
+        long long rise = counters->peak - counters->peak_before;
+        if (rise > counters->largest_trial) counters->largest_trial = rise;
+        counters->peak = counters->peak_before;
+        counters->peak_reserved = counters->peak_reserved_before;
+    }
+    counters->may_be_trial = 0;
+}
+
+static void watch_for_trial(Counters *counters, void *block, int64_t change, long long reserved) {
+    settle_trial(counters, reserved);
+    counters->may_be_trial = change < 0 && block == counters->newest;
+    counters->newest = change < 0 ? NULL : block;
+    if (change >= 0) {
+        counters->peak_before = counters->peak;
+        counters->peak_reserved_before = counters->peak_reserved;
+    }
 }
 
 /* ---- The import-table slot ---- */
@@ -52,6 +81,7 @@ static void counted_report(void *block, int64_t change, size_t allocated, size_t
         Counters *counters = &devices[device.index];
         pthread_mutex_lock(&lock);
         if (!counters->is_known) counters->peak = (long long)allocated - change;
+        if (counters->is_tuning) watch_for_trial(counters, block, change, (long long)reserved);
         set_levels(counters, (long long)allocated, (long long)reserved);
         counters->blocks += change < 0 ? -1 : 1;
         counters->allocations += change >= 0;
@@ -100,6 +130,8 @@ static Counters take(Counters *counters, int resets_peak) {
         counters->peak = now.allocated;
         counters->peak_reserved = now.reserved;
         counters->at_reset = now.allocations;
+        counters->newest = NULL;
+        counters->may_be_trial = 0;
     }
     pthread_mutex_unlock(&lock);
     return now;
@@ -134,19 +166,27 @@ static PyObject *events(PyObject *module, PyObject *index) {
     return PyLong_FromLongLong(__atomic_load_n(&counters->events, __ATOMIC_SEQ_CST));
 }
 
+static PyObject *largest_trial(PyObject *module, PyObject *index) {
+    Counters *counters = counters_of(index);
+    return counters ? PyLong_FromLongLong(take(counters, 0).largest_trial) : NULL;
+}
+
 static PyObject *calibrate(PyObject *module, PyObject *arguments) {
     PyObject *index;
     long long events_before, allocated, reserved, rounding, blocks, allocations;
-    if (!PyArg_ParseTuple(arguments, "OLLLLLL", &index, &events_before, &allocated, &reserved,
-                          &rounding, &blocks, &allocations))
+    int is_tuning;
+    if (!PyArg_ParseTuple(arguments, "OLLLLLLp", &index, &events_before, &allocated, &reserved,
+                          &rounding, &blocks, &allocations, &is_tuning))
         return NULL;
     Counters *counters = counters_of(index);
     if (!counters) return NULL;
     int agrees = 1;
     pthread_mutex_lock(&lock);
     counters->rounding = rounding;
+    counters->is_tuning = is_tuning;
     if (counters->events == events_before) { /* or else another thread has made these stale */
         agrees = !counters->is_known || counters->allocated == allocated;
+        settle_trial(counters, reserved);
         set_levels(counters, allocated, reserved);
         counters->blocks = blocks;
         /* The count takes in those from before install(), and ignores the user's resets of it. */
@@ -162,9 +202,10 @@ static PyMethodDef methods[] = {
     {"read", read_counters, METH_VARARGS, "read(device, reset_peak) -> the fields of a Reading"},
     {"read_raw", read_raw, METH_O, "read_raw(device) -> a Raw. It restarts the peaks."},
     {"events", events, METH_O, "events(device) -> how many allocations and frees there were"},
+    {"largest_trial", largest_trial, METH_O, "largest_trial(device) -> its rise above a peak"},
     {"calibrate", calibrate, METH_VARARGS,
-     "calibrate(device, events, allocated, reserved, rounding, blocks, allocations) -> False if "
-     "the counter had missed a block. It takes torch's figures, and `events` from before them."},
+     "calibrate(device, events, allocated, reserved, rounding, blocks, allocations, is_tuning) -> "
+     "False if a block was missed. It takes torch's figures, and `events` from before them."},
     {NULL},
 };
 
