@@ -14,7 +14,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memprof.capture.core import tensors
-from memprof.capture.core.attributes import class_name, referred_instances
+from memprof.capture.core.attributes import (
+    class_name,
+    class_vars,
+    instance_dict,
+    referred_instances,
+)
 from memprof.capture.heap import kinds, roots
 from memprof.capture.heap.anchors import Anchor, global_anchor, object_anchor, unnamed_anchor
 from memprof.capture.heap.bulk import Many
@@ -101,7 +106,7 @@ class _Referrers:
         for _ in range(MOST_LEVELS):
             referrers = self._referrers_of(level)
             modules = [namespaces[key] for key in referrers if key in namespaces]
-            if self._find_variable(modules, level):
+            if self._find_variable(modules, level) or self._find_class_attribute(level):
                 return
             referred, above = set[int](), list[int]()
             for key, referrer in referrers.items():
@@ -147,6 +152,21 @@ class _Referrers:
             module, name, self.top = min(names, key=lambda entry: (len(entry[0]), entry))
             self.variable = module, name
         return bool(names)
+
+    def _find_class_attribute(self, level: list[int]) -> bool:
+        """Looks for a class that holds it, in the module that defines its type.
+
+        Many libraries may point at one registry, as all loggers do. This name blames none of them.
+        """
+        for key in level:
+            home = class_vars(type(self.found[key])).get("__module__")
+            module = sys.modules.get(home) if type(home) is str else None
+            for name, value in list(instance_dict(module).items()):
+                if issubclass(type(value), type) and key in map(id, class_vars(value).values()):
+                    self.top, self.variable = id(value), (str(home), name)
+                    self.found[id(value)], self._below[id(value)] = value, key
+                    return True
+        return False
 
 
 def _anchors_along(chain: list[Any], top: Anchor) -> list[Anchor]:
