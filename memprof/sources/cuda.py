@@ -90,6 +90,10 @@ class CudaDevices:
         return torch_private.cuda_snapshot(with_events)
 
     @property
+    def leaves_out_trials(self) -> bool:
+        return self.counter is not None and self.counter.leaves_out_trials
+
+    @property
     def is_snapshot_too_large(self) -> bool:
         return self._is_too_large(for_peak=False)
 
@@ -132,7 +136,6 @@ class CudaDevices:
     def _wrap_users_flush(self, real: Callable[[], None]) -> Callable[[], None]:
         @torch_private.never_compiled
         def empty_cache() -> None:
-            # Reading first also tells the counter that the last freed block was no trial.
             watched = [(i, s.trials, self.stats(i)) for i, s in self._sources.items() if s.trials]
             real()
             for index, trials, before in watched:
@@ -249,7 +252,7 @@ class CudaSource:
         had_trials = trials is not None and trials.happened(stats)
         # A trial that does not fit is retried smaller, which is no sign of fragmentation.
         now = self._take(stats, resets_peak=True, skips_retries=had_trials)
-        if had_trials and devices.counter is None:  # only it can leave them out
+        if had_trials and not devices.leaves_out_trials:
             now = now._replace(peak_allocated=UNKNOWN, peak_reserved=UNKNOWN)
         self.trials = Trials(stats) if cudnn_benchmarks() and devices.native else None
         return self.with_graph_pools(now)
@@ -262,6 +265,7 @@ class CudaSource:
             or self._is_tracing
             or self._keeps_trace
             or devices.graphs.surveys_due
+            or (self.trials and not devices.leaves_out_trials)
             or cudnn_benchmarks() != (self.trials is not None)
         )
         return self._read_raw if is_plain else None

@@ -8,7 +8,6 @@ from typing import Any
 from memprof.sources import torch_private
 from memprof.sources.shared_peaks import Stats
 from memprof.sources.source import Raw
-from memprof.sources.torch_private import cudnn_benchmarks
 
 
 class CudaCounter:
@@ -17,6 +16,7 @@ class CudaCounter:
     def __init__(self, counter: Any, torchs_stats: Callable[[int], Stats]) -> None:
         self._counter = counter
         self._torchs_stats = torchs_stats
+        self.leaves_out_trials: bool = counter.watch_trials()
 
     @classmethod
     def start(cls) -> "CudaCounter | None":
@@ -37,7 +37,7 @@ class CudaCounter:
         counts = stats["allocation"]["all"]
         levels = allocated["current"], reserved["current"], active["current"] - requested["current"]
         blocks = counts["current"], counts["allocated"]
-        if not self._counter.calibrate(index, events, *levels, *blocks, cudnn_benchmarks()):
+        if not self._counter.calibrate(index, events, *levels, *blocks):
             return None
         figures = self._counter.read(index, reset_peak)
         _, _, _, allocated["peak"], reserved["peak"], _, counts["allocated"], _ = figures

@@ -1,11 +1,14 @@
 """`cudnn.benchmark` tries huge workspaces for each new shape. They are no need of the program's."""
 
+import random
+
 import pytest
 import torch
 from cuda_training import MIB, block, devices_of, problems_of
 from torch import nn
 
 import memprof
+from memprof.api.run import read_run
 from memprof.sources.cuda_counter import CudaCounter
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -111,3 +114,29 @@ def test_trials_that_do_not_fit_are_no_fragmentation(null_gpu, tmp_path):
 
     assert torch.cuda.memory_stats()["num_alloc_retries"] > 4
     assert prof.run.findings == []
+
+
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
+@pytest.mark.parametrize("seed", range(8))
+def test_every_steps_peak_is_as_without_it_at_any_size(null_gpu, tmp_path, seed, settings):
+    def peaks(benchmark):
+        choose = random.Random(seed)
+        width, side = choose.choice([2, 8, 32]), choose.choice([8, 16, 32, 128])
+        torch.backends.cudnn.benchmark = benchmark
+        torch.cuda.empty_cache()
+        layers = [nn.Conv2d(width, width, choose.choice([1, 3]), bias=n == 1) for n in range(3)]
+        model = nn.Sequential(*layers).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        with memprof.profile(tmp_path / str(benchmark)) as prof:
+            for _ in range(60):
+                size = choose.randrange(1, 16) if choose.random() < 0.2 else 16
+                model(torch.ones(size, width, side, side, device="cuda")).mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert problems_of(prof) == []
+        (recording,) = read_run(tmp_path / str(benchmark)).recordings
+        return list(recording.devices[0].per_step("peak_allocated"))
+
+    null_gpu()
+    torch.cuda.memory._set_allocator_settings(settings)
+    assert peaks(True) == pytest.approx(peaks(False), rel=0.1)

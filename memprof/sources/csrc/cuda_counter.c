@@ -4,14 +4,15 @@
  * reportMemoryUsageToProfiler, whether or not a profiler runs. install() points that call here.
  * Reading these counters costs far less than torch's statistics, and leaves the user's peaks alone.
  *
- * The peaks leave out the trials of `cudnn.benchmark`. A trial's workspace is freed with no other
- * event in between, and torch then empties the cache, so the next report has less reserved.
+ * The peaks leave out the trials of `cudnn.benchmark`. Right after torch has freed a trial's
+ * workspace, and at no other time, it asks whether to empty the cache. That call comes here too.
  */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030A0000 /* so that one build serves Python 3.10 and later */
 #include <Python.h>
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -29,15 +30,17 @@ typedef struct {
     long long events;   /* allocations and frees */
     long long rounding; /* requested sizes are not reported, so this is as last calibrated */
     int is_known;       /* whether `allocated` has been reported or calibrated */
-    int is_tuning;      /* whether `cudnn.benchmark` is on */
-    void *newest;       /* the block of the last event, if that allocated it */
-    long long peak_before, peak_reserved_before; /* without that block */
-    int may_be_trial;                            /* the last event freed it again */
-    long long largest_trial;                     /* how far a trial rose above a peak */
+    struct {
+        void *block;
+        int is_freed;                            /* by the very next event */
+        long long peak, peak_reserved, reserved; /* before it */
+    } newest;
+    long long largest_trial; /* how far one rose above a peak */
 } Counters;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Counters devices[MAX_DEVICES];
+static _Thread_local Counters *threads_last; /* the device of this thread's last event */
 
 static void set_levels(Counters *counters, long long allocated, long long reserved) {
     counters->allocated = allocated;
@@ -47,41 +50,49 @@ static void set_levels(Counters *counters, long long allocated, long long reserv
     if (reserved > counters->peak_reserved) counters->peak_reserved = reserved;
 }
 
-/* Takes the block that was just freed out of the peaks, if the cache has been emptied since. */
-static void settle_trial(Counters *counters, long long reserved) {
-    if (counters->may_be_trial && reserved < counters->reserved) {
-        long long rise = counters->peak - counters->peak_before;
-        if (rise > counters->largest_trial) counters->largest_trial = rise;
-        counters->peak = counters->peak_before;
-        counters->peak_reserved = counters->peak_reserved_before;
-    }
-    counters->may_be_trial = 0;
-}
-
-static void watch_for_trial(Counters *counters, void *block, int64_t change, long long reserved) {
-    settle_trial(counters, reserved);
-    counters->may_be_trial = change < 0 && block == counters->newest;
-    counters->newest = change < 0 ? NULL : block;
+static void note_newest(Counters *counters, void *block, int64_t change) {
     if (change >= 0) {
-        counters->peak_before = counters->peak;
-        counters->peak_reserved_before = counters->peak_reserved;
+        counters->newest.block = block;
+        counters->newest.peak = counters->peak;
+        counters->newest.peak_reserved = counters->peak_reserved;
+        counters->newest.reserved = counters->reserved;
     }
+    counters->newest.is_freed = change < 0 && block == counters->newest.block;
+    if (change < 0) counters->newest.block = NULL;
 }
 
-/* ---- The import-table slot ---- */
+static void forget_newest(Counters *counters) {
+    counters->newest.block = NULL;
+    counters->newest.is_freed = 0;
+}
+
+static void leave_out_newest(Counters *counters) {
+    long long rise = counters->peak - counters->newest.peak;
+    if (rise > counters->largest_trial) counters->largest_trial = rise;
+    counters->peak = counters->newest.peak;
+    counters->peak_reserved = counters->newest.peak_reserved;
+    counters->reserved = counters->newest.reserved; /* until the next report */
+    forget_newest(counters);
+}
+
+/* ---- The import-table slots ---- */
 
 static const char *const LIBRARIES[] = {"libc10_cuda.so", "libc10_hip.so"};
 static const char SYMBOL[] = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 static void (*real_report)(void *, int64_t, size_t, size_t, Device);
 
+static const char *const CONVOLVERS[] = {"libtorch_cuda.so", "libtorch_hip.so"};
+static const char AFTER_TRIAL[] = "_ZN2at6native37_cudnn_get_conv_benchmark_empty_cacheEv";
+static bool (*real_after_trial)(void);
+
 /* The allocator holds the device's lock, so one device's calls come in order. */
 static void counted_report(void *block, int64_t change, size_t allocated, size_t reserved,
                            Device device) {
     if (device.index >= 0) {
-        Counters *counters = &devices[device.index];
+        Counters *counters = threads_last = &devices[device.index];
         pthread_mutex_lock(&lock);
         if (!counters->is_known) counters->peak = (long long)allocated - change;
-        if (counters->is_tuning) watch_for_trial(counters, block, change, (long long)reserved);
+        note_newest(counters, block, change);
         set_levels(counters, (long long)allocated, (long long)reserved);
         counters->blocks += change < 0 ? -1 : 1;
         counters->allocations += change >= 0;
@@ -91,11 +102,15 @@ static void counted_report(void *block, int64_t change, size_t allocated, size_t
     real_report(block, change, allocated, reserved, device);
 }
 
-static int redirect_all(void *target) {
-    int written = 0;
-    for (size_t at = 0; at < sizeof LIBRARIES / sizeof *LIBRARIES; at++)
-        written += redirect(LIBRARIES[at], SYMBOL, target);
-    return written;
+static bool after_trial(void) {
+    pthread_mutex_lock(&lock);
+    if (threads_last && threads_last->newest.is_freed) leave_out_newest(threads_last);
+    pthread_mutex_unlock(&lock);
+    return real_after_trial();
+}
+
+static int redirect_both(const char *const files[2], const char *symbol, void *target) {
+    return redirect(files[0], symbol, target) + redirect(files[1], symbol, target);
 }
 
 /* A child must not inherit the lock in another thread's hands. */
@@ -115,11 +130,17 @@ static PyObject *install(PyObject *module, PyObject *unused) {
     memset(devices, 0, sizeof devices);
     pthread_mutex_unlock(&lock);
     real_report = imported_function("libc10.so", SYMBOL);
-    return PyBool_FromLong(real_report && redirect_all(counted_report));
+    return PyBool_FromLong(real_report && redirect_both(LIBRARIES, SYMBOL, counted_report));
+}
+
+static PyObject *watch_trials(PyObject *module, PyObject *unused) {
+    real_after_trial = imported_function("libtorch_cpu.so", AFTER_TRIAL);
+    return PyBool_FromLong(real_after_trial && redirect_both(CONVOLVERS, AFTER_TRIAL, after_trial));
 }
 
 static PyObject *uninstall(PyObject *module, PyObject *unused) {
-    redirect_all(real_report);
+    redirect_both(LIBRARIES, SYMBOL, real_report);
+    redirect_both(CONVOLVERS, AFTER_TRIAL, real_after_trial);
     return Py_NewRef(Py_None);
 }
 
@@ -130,8 +151,7 @@ static Counters take(Counters *counters, int resets_peak) {
         counters->peak = now.allocated;
         counters->peak_reserved = now.reserved;
         counters->at_reset = now.allocations;
-        counters->newest = NULL;
-        counters->may_be_trial = 0;
+        forget_newest(counters);
     }
     pthread_mutex_unlock(&lock);
     return now;
@@ -174,19 +194,16 @@ static PyObject *largest_trial(PyObject *module, PyObject *index) {
 static PyObject *calibrate(PyObject *module, PyObject *arguments) {
     PyObject *index;
     long long events_before, allocated, reserved, rounding, blocks, allocations;
-    int is_tuning;
-    if (!PyArg_ParseTuple(arguments, "OLLLLLLp", &index, &events_before, &allocated, &reserved,
-                          &rounding, &blocks, &allocations, &is_tuning))
+    if (!PyArg_ParseTuple(arguments, "OLLLLLL", &index, &events_before, &allocated, &reserved,
+                          &rounding, &blocks, &allocations))
         return NULL;
     Counters *counters = counters_of(index);
     if (!counters) return NULL;
     int agrees = 1;
     pthread_mutex_lock(&lock);
     counters->rounding = rounding;
-    counters->is_tuning = is_tuning;
     if (counters->events == events_before) { /* or else another thread has made these stale */
         agrees = !counters->is_known || counters->allocated == allocated;
-        settle_trial(counters, reserved);
         set_levels(counters, allocated, reserved);
         counters->blocks = blocks;
         /* The count takes in those from before install(), and ignores the user's resets of it. */
@@ -198,14 +215,15 @@ static PyObject *calibrate(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef methods[] = {
     {"install", install, METH_NOARGS, "Start counting. False if the allocator has no such slot."},
-    {"uninstall", uninstall, METH_NOARGS, "Put the slot back."},
+    {"watch_trials", watch_trials, METH_NOARGS, "Leave cuDNN's trials out. False with no slot."},
+    {"uninstall", uninstall, METH_NOARGS, "Put the slots back."},
     {"read", read_counters, METH_VARARGS, "read(device, reset_peak) -> the fields of a Reading"},
     {"read_raw", read_raw, METH_O, "read_raw(device) -> a Raw. It restarts the peaks."},
     {"events", events, METH_O, "events(device) -> how many allocations and frees there were"},
     {"largest_trial", largest_trial, METH_O, "largest_trial(device) -> its rise above a peak"},
     {"calibrate", calibrate, METH_VARARGS,
-     "calibrate(device, events, allocated, reserved, rounding, blocks, allocations, is_tuning) -> "
-     "False if a block was missed. It takes torch's figures, and `events` from before them."},
+     "calibrate(device, events, allocated, reserved, rounding, blocks, allocations) -> False if "
+     "the counter had missed a block. It takes torch's figures, and `events` from before them."},
     {NULL},
 };
 
