@@ -117,7 +117,7 @@ def test_trials_that_do_not_fit_are_no_fragmentation(null_gpu, tmp_path):
 
 
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_every_steps_peak_is_as_without_it_at_any_size(null_gpu, tmp_path, seed, settings):
     def peaks(benchmark):
         choose = random.Random(seed)

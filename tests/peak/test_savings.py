@@ -1,6 +1,7 @@
 """Each saving is applied, and the peak falls by what it promised."""
 
 import pytest
+from null_gpu import plugin
 from old_libraries import is_older
 
 LANGUAGE_MODEL = """
@@ -194,6 +195,9 @@ def savings(peak, cause):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), *plugin.BOTH], indirect=True
+)
 def test_the_peak_falls_by_what_was_promised_and_it_is_not_offered_again(peak_of, device, name):
     program, cause, fix, (old, new) = CASES[name]
     if device == "cpu" and cause in ONLY_ON_A_GPU:
