@@ -266,7 +266,7 @@ class CudaSource:
             or self._keeps_trace
             or devices.graphs.surveys_due
             or (self.trials and not devices.leaves_out_trials)
-            or cudnn_benchmarks() != (self.trials is not None)
+            or cudnn_benchmarks() != (self.trials is not None)  # switched since the last reading
         )
         return self._read_raw if is_plain else None
 

@@ -23,7 +23,7 @@ class MemoryHistory:
     """torch's memory history: one setting for the process, ours only while the user has none."""
 
     def __init__(self) -> None:
-        self._wanted = self._ours = _OFF  # stacks, and how many events
+        self._wanted = self._ours = _OFF  # whether it is on, and how many events
         self._stacks = False
         self._trace = 0  # events, with stacks
         self._switching = False

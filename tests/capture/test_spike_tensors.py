@@ -80,7 +80,9 @@ def test_a_run_that_never_trains_is_measured_against_one_batch(tmp_path, model, 
     with memprof.profile(tmp_path) as prof, torch.no_grad():
         outputs = []
         for _ in range(64):
-            outputs[len(outputs) * keeps :] = [model.eval()(batch(1024))]
+            outputs.append(model.eval()(batch(1024)))
+            if not keeps:
+                del outputs[:-1]
         del outputs
     summaries = [finding.summary for finding in prof.run.findings]
     assert ["times what one batch needs" in summary for summary in summaries] == [True] * keeps

@@ -32,9 +32,10 @@ _PHASES_OF_A_STEP = (*TRAINING_PHASES, GENERATE, "other")
 
 
 def find_eval_spikes(recording: Recording, series: DeviceSeries) -> Iterator[Finding]:
+    training = series.per_step("peak_allocated", _PHASES_OF_A_STEP)
     # A run that only evaluates may still end with a step, which holds nothing but `other`.
-    has_trained = not series.phases.keys() <= {*BETWEEN_STEPS, "other"}
-    training = series.per_step("peak_allocated", _PHASES_OF_A_STEP)[: None if has_trained else 0]
+    if series.phases.keys() <= {*BETWEEN_STEPS, "other"}:
+        training = training[:0]
     evaluations = recording.all(Evaluation, series.device.index)
     forecast = recording.last(Forecast, series.device.index)
     if forecast and not any(evaluation.time >= forecast.time for evaluation in evaluations):
